@@ -1,0 +1,422 @@
+"""Judge generated images: correctness, Fréchet distance (FID), density and coverage.
+
+    python metrics.py RUN --features inception      # score a finished run again
+    python metrics.py samples.npz --dataset cmnist  # score anyone's samples
+
+Majority and minority are scored apart, each against held-out real images of the same pairs.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+import platform
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from filelock import FileLock
+from torch import Tensor, nn
+from torchvision.models.inception import BasicConv2d
+from torchvision.utils import make_grid
+
+import data
+from data import Dataset, InputError, Labels, Layout, Split
+
+Sampler = Callable[[Labels], Tensor]  # labels to images (N, C, H, W) in [-1, 1], from torch's RNG
+Scores = dict[str, Any]
+
+FORMAT = 1  # of results.json
+FEATURES = ("oracle", "inception")
+K = 5  # neighbours, for density and coverage
+MAX_COMPARED = 1800  # images a side, except in the paper preset
+
+
+# ------------------------------------------------------------------------------------------------
+# Distances between two sets of feature vectors, in float64 on the CPU
+
+
+def frechet_distance(real: Tensor, fake: Tensor) -> float:
+    """|μ1 - μ2|² + tr Σ1 + tr Σ2 - 2 tr √(Σ1 Σ2), for (N, D) and (M, D) features.
+
+    With each Σ written as RᵀR, the last trace is the sum of the singular values of R1 R2ᵀ. That
+    needs no matrix square root, so it also holds with fewer samples than dimensions.
+    """
+    if min(len(real), len(fake)) < 2:
+        raise ValueError("a covariance needs at least two vectors on each side")
+
+    def mean_and_factor(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.cpu().double()
+        mu = x.mean(0)
+        return mu, torch.linalg.qr(x - mu, mode="r").R / math.sqrt(len(x) - 1)  # (min(N, D), D)
+
+    (mu1, R1), (mu2, R2) = mean_and_factor(real), mean_and_factor(fake)
+    traces = R1.square().sum() + R2.square().sum() - 2 * torch.linalg.svdvals(R1 @ R2.T).sum()
+    return float(((mu1 - mu2).square().sum() + traces).clamp(min=0))
+
+
+def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, float]:
+    """Naeem et al. (2020). Each real vector has a ball that reaches its k-th real neighbour.
+
+    Density is the number of balls that a fake lies strictly inside, on average, over k; real data
+    gives about 1. Coverage is the share of balls that hold a fake.
+    """
+    if not 0 < k < len(real) or len(fake) == 0:
+        raise ValueError(f"k = {k} must be positive, with more than k real vectors and one fake")
+    # cdist works from |a|² + |b|² - 2ab, which loses its digits far from the origin.
+    real = real.cpu().double()
+    centre = real.mean(0)
+    real = real - centre
+
+    def squared_distances(block: Tensor) -> Tensor:  # (B, N), so no N × M matrix is ever held
+        return torch.cdist(block, real).square_()
+
+    # The nearest neighbour is the vector itself, hence k + 1.
+    nearest = (squared_distances(b).topk(k + 1, largest=False).values for b in real.split(1024))
+    r2 = torch.cat([d2[:, k] for d2 in nearest])
+    r2 -= 1e-12 * (r2 + real.square().sum(1))  # rounding must not carry a tie inside the ball
+    inside = torch.zeros(len(real), dtype=torch.int64)  # fakes in each ball
+    for block in fake.split(1024):
+        inside += (squared_distances(block.cpu().double() - centre) < r2).sum(0)
+    return int(inside.sum()) / (k * len(fake)), int((inside > 0).sum()) / len(real)
+
+
+# ------------------------------------------------------------------------------------------------
+# The two networks that look at images
+
+ORACLE_STEPS = 2000
+ORACLE_VERSION = 1  # part of the cache's name: raise it when the network or its training changes
+INCEPTION_URL = "https://huggingface.co/timm/inception_v3.tv_in1k/resolve/main/pytorch_model.bin"
+INCEPTION_SHA256 = "57b4617f0db3d63c76f6cb62a7e0f3719470b28e5f50a0256f51b3717796ea38"
+
+
+class Oracle(nn.Module):
+    """Names both attributes. It learns from balanced data, so neither can stand in for the other."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for c_in, c_out, kernel in (layout.channels, 32, 5), (32, 64, 3), (64, 128, 3):
+            conv = nn.Conv2d(c_in, c_out, kernel, stride=2, padding=kernel // 2, bias=False)
+            layers += [conv, nn.BatchNorm2d(c_out), nn.ReLU()]
+        flat = 128 * math.ceil(layout.size / 8) ** 2
+        self.features = nn.Sequential(*layers, nn.Flatten(), nn.Linear(flat, 128), nn.ReLU())
+        self.x1, self.x2 = nn.Linear(128, layout.n1), nn.Linear(128, layout.n2)
+
+    def forward(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.features(y)  # (B, 128)
+        return self.x1(features), self.x2(features)
+
+
+def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
+    print("Training the oracle, once for this dataset", flush=True)
+    torch.manual_seed(0)
+    oracle, train = Oracle(dataset.layout).to(device), dataset.oracle_train.to(device)
+    optimiser = torch.optim.AdamW(oracle.parameters(), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=ORACLE_STEPS)
+    for _ in range(ORACLE_STEPS):
+        batch = train[torch.randint(len(train), (64,), device=device)]
+        shifted = batch.images.roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))
+        logits1, logits2 = oracle(data.to_float(shifted))
+        optimiser.zero_grad()
+        (F.cross_entropy(logits1, batch.x1) + F.cross_entropy(logits2, batch.x2)).backward()
+        optimiser.step()
+        schedule.step()
+    return oracle.state_dict()
+
+
+def load_inception(data_dir: Path) -> nn.Module:
+    """InceptionV3 with torchvision's ImageNet weights, as far as its 2,048 pooled features."""
+    path = data_dir / f"inception_v3-{INCEPTION_SHA256[:16]}.pth"  # torch checks this on download
+    try:
+        weights = torch.hub.load_state_dict_from_url(
+            INCEPTION_URL, str(data_dir), file_name=path.name, check_hash=True, weights_only=True
+        )
+        if hashlib.sha256(path.read_bytes()).hexdigest() != INCEPTION_SHA256:
+            raise ValueError("wrong SHA-256")
+    except Exception as error:  # offline, or a damaged file
+        raise InputError(
+            f"the Inception weights could not be downloaded or read. Save {INCEPTION_URL} as "
+            f"{path}, or use --features oracle."
+        ) from error
+    net = torchvision.models.inception_v3(aux_logits=False, init_weights=False).eval()
+    net.load_state_dict(weights)
+    net.fc = nn.Identity()
+    for block in list(net.modules()):  # folding the batch norms in is faster, and changes nothing
+        if isinstance(block, BasicConv2d):
+            block.conv, block.bn = nn.utils.fuse_conv_bn_eval(block.conv, block.bn), nn.Identity()
+    return net.to(memory_format=torch.channels_last)
+
+
+def cached(path: Path, sources: list[Tensor], make: Callable[[], Any]) -> Any:
+    """make(), stored beside `path` under a hash of the tensors that it depends on."""
+    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in sources)).hexdigest()
+    path = path.with_name(f"{path.name}-{digest[:16]}.pt")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # of runs that start together, one does the work
+        if not path.exists():
+            torch.save(make(), path.with_suffix(".tmp"))
+            path.with_suffix(".tmp").replace(path)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise InputError(f"{path} is damaged. Delete it, and it will be made again.") from error
+
+
+def load_oracle(dataset: Dataset, data_dir: Path, device: torch.device) -> Oracle:
+    train, oracle = dataset.oracle_train, Oracle(dataset.layout)
+    path = data_dir / "cache" / f"oracle{ORACLE_VERSION}-{ORACLE_STEPS}"
+    sources = [train.images, train.x1, train.x2]
+    oracle.load_state_dict(cached(path, sources, lambda: train_oracle(dataset, device)))
+    return oracle.to(device).eval()
+
+
+@torch.no_grad()
+def inception_features(net: nn.Module, images: Tensor, device: torch.device) -> Tensor:
+    print(f"Inception features of {len(images):,} images", flush=True)
+    features = []
+    # TF32 would make the features depend on the GPU and on the batch size.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for batch in images.split(4 if device.type == "cpu" else 128):  # four fit a CPU's cache
+            y = F.interpolate(data.to_float(batch.to(device)), 299, mode="bilinear")
+            y = y.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+            features.append(net(y).cpu())
+    return torch.cat(features)  # (N, 2048)
+
+
+# ------------------------------------------------------------------------------------------------
+# Scores
+
+
+class Judge:
+    """Scores labelled images against one dataset. Made before training, to fail before it too."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        data_dir: Path,
+        device: torch.device,
+        features: str = "oracle",
+        preset: str = "small",
+    ) -> None:
+        if features not in FEATURES:
+            raise InputError(f"unknown features {features!r}. Choose from: {', '.join(FEATURES)}.")
+        self.dataset, self.layout = dataset, dataset.layout
+        self.data_dir, self.device = data_dir, device
+        self.features, self.compare_all = features, preset == "paper"
+        self.inception = load_inception(data_dir).to(device) if features == "inception" else None
+        self.oracle = load_oracle(dataset, data_dir, device)
+
+    @torch.no_grad()
+    def oracle_features(self, images: Tensor) -> Tensor:
+        batches = (data.to_float(batch.to(self.device)) for batch in images.split(250))
+        return torch.cat([self.oracle.features(y) for y in batches])
+
+    def embed(self, images: Tensor, keep: bool = False) -> Tensor:
+        """`keep` is for real images, whose slow Inception features every later run needs too."""
+        if (net := self.inception) is None:
+            return self.oracle_features(images)
+        if not keep:
+            return inception_features(net, images, self.device)
+        path = self.data_dir / "cache" / "inception"
+        return cached(path, [images], lambda: inception_features(net, images, self.device))
+
+    @torch.no_grad()
+    def correctness(self, split: Split) -> Scores:
+        """The share of images in which the oracle finds what was asked for, averaged over pairs."""
+        features = self.oracle_features(split.images)
+        right1 = self.oracle.x1(features).argmax(1).cpu() == split.x1
+        right2 = self.oracle.x2(features).argmax(1).cpu() == split.x2
+        weight = 1 / self.layout.counts(split)[split.x1, split.x2].double()
+        return {
+            f"{prefix}correctness": float(weight[right].sum() / weight.sum())
+            for prefix, right in (("", right1 & right2), ("x1_", right1), ("x2_", right2))
+        } | {"n_judged": len(split)}
+
+    def first(self, split: Split, counts: Tensor) -> Split:
+        """Up to counts[x1, x2] images of each pair."""
+        return split[data.rank_within(self.layout.pair(split)) < counts[split.x1, split.x2]]
+
+    def distances(self, real: Split, fake: Split, keep: bool = False) -> Scores:
+        frechet = density = coverage = None  # not measured
+        if min(len(real), len(fake)) > K:
+            features = self.embed(real.images, keep=True), self.embed(fake.images, keep)
+            frechet, (density, coverage) = frechet_distance(*features), density_coverage(*features)
+        scores = {"frechet": frechet, "coverage": coverage, "density": density}
+        return scores | {"n_generated": len(fake), "n_real": len(real)}
+
+    def score_group(self, samples: Split) -> Scores | None:
+        if len(samples) == 0:
+            return None
+        counts, held_out = self.layout.counts(samples), self.dataset.held_out
+        real = held_out[counts[held_out.x1, held_out.x2] > 0]  # of the same pairs
+        reference = real
+        if not self.compare_all:  # coverage depends on the counts, so make them equal
+            per_pair = max(1, MAX_COMPARED // int(counts.count_nonzero()))
+            counts = counts.minimum(self.layout.counts(real)).clamp(max=per_pair)
+            reference = self.first(real, counts)
+        scores = self.correctness(samples) | self.distances(reference, self.first(samples, counts))
+        # What a perfect generator would score: as many other real images in the samples' place.
+        perfect = self.first(self.dataset.oracle_train, counts)
+        scores["real"] = self.correctness(real) | self.distances(reference, perfect, keep=True)
+        return scores
+
+    def score(self, samples: Split) -> Scores:
+        majority = self.layout.is_majority(samples)
+        return {
+            "features": self.features,
+            "majority": self.score_group(samples[majority]),
+            "minority": self.score_group(samples[~majority]),
+        }
+
+
+def table(results: Scores) -> str:
+    distance = "FID" if results["features"] == "inception" else "Fréchet"
+    keys = ("correctness", "x1_correctness", "x2_correctness", "frechet", "coverage", "density")
+    titles = ("correct", "x1", "x2", distance, "coverage", "density", "judged", "compared")
+    lines = [f"{results['features'] + ' features':18}" + "".join(f"{t:>10}" for t in titles)]
+    for group in "majority", "minority":
+        if results[group] is None:
+            lines.append(f"{group:18}not measured: no samples")
+            continue
+        for name, row in (group, results[group]), ("  real images", results[group]["real"]):
+            cells = ["-" if row[key] is None else f"{row[key]:.3f}" for key in keys]
+            cells += [str(row["n_judged"]), f"{row['n_generated']}:{row['n_real']}"]
+            note = "  (too few to compare)" if row["frechet"] is None else ""
+            lines.append(f"{name:18}" + "".join(f" {cell:>9}" for cell in cells) + note)
+    return "\n".join(lines)
+
+
+# ------------------------------------------------------------------------------------------------
+# From a sampling function to a run's samples, grid and results
+
+
+@torch.no_grad()
+def generate(sampler: Sampler, labels: Labels, seed: int, device: torch.device) -> Split:
+    """Samples become uint8 here, so what is scored is what is saved."""
+    torch.manual_seed(seed)
+    images = []
+    for start in range(0, len(labels), 250):
+        y = sampler(labels[start : start + 250].to(device))
+        if not y.isfinite().all():
+            raise InputError("the model draws non-finite pixels. Train again with another --seed.")
+        images.append(data.to_uint8(y).cpu())
+    return Split(labels.x1, labels.x2, labels.extra, torch.cat(images))
+
+
+def every_pair(dataset: Dataset, times: int) -> Labels:
+    """Each pair so many times, with the extra conditioning of its held-out images in turn."""
+    layout, held_out = dataset.layout, dataset.held_out
+    pair = layout.pair(held_out)
+    of_pair = [(pair == p).nonzero()[:, 0] for p in range(layout.n1 * layout.n2)]
+    rows = torch.cat([rows[torch.arange(times) % len(rows)] for rows in of_pair])
+    return Labels(held_out.x1, held_out.x2, held_out.extra)[rows]
+
+
+def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.device) -> Tensor:
+    """A row for each x1 and a column for each x2. Columns share a seed, so a row shares its noise."""
+    labels, n2 = every_pair(dataset, 1), dataset.layout.n2
+    columns = [generate(sampler, labels[labels.x2 == x2], seed, device).images for x2 in range(n2)]
+    return make_grid(torch.stack(columns, dim=1).flatten(0, 1), nrow=n2)
+
+
+def evaluate(sampler: Sampler, judge: Judge, run: Path, settings: Scores, seconds: float) -> Scores:
+    """Write samples.npz, grid.png and, last, the results.json that marks the run as finished."""
+    dataset, device, seed = judge.dataset, judge.device, settings["seed"]
+    times = math.ceil(settings["samples"] / (judge.layout.n1 * judge.layout.n2))
+    samples = generate(sampler, every_pair(dataset, times), seed, device)
+    data.save_npz(run / "samples.npz", samples)
+    data.save_png(run / "grid.png", draw_grid(sampler, dataset, seed, device))
+    results = {"settings": settings, **provenance(device), "seconds": round(seconds, 1)}
+    return save_results(run / "results.json", results | judge.score(samples))
+
+
+def provenance(device: torch.device) -> Scores:
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return {
+        "command": shlex.join(["python", Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "torchvision": torchvision.__version__,
+        },
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+    }
+
+
+def save_results(path: Path, results: Scores) -> Scores:
+    results = {"format": FORMAT} | results
+    partial = path.with_name(path.name + ".tmp")
+    partial.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
+    return results
+
+
+def load_results(run: Path) -> Scores:
+    path = run / "results.json"
+    if not path.exists():
+        raise InputError(f"{run} holds no finished run. Check the path, or let its training end.")
+    try:
+        results = json.loads(path.read_bytes())
+        version, _ = results["format"], results["settings"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it and repeat the run's command.") from error
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version}, not {FORMAT}. Update ProReGen.")
+    return results
+
+
+def parse_device(text: str) -> torch.device:
+    """The type of --device."""
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    present = ["cpu", "cuda", *gpus] if torch.cuda.is_available() else ["cpu"]
+    if text == "auto":
+        return torch.device("cuda" if "cuda" in present else "cpu")
+    if text not in present:
+        raise argparse.ArgumentTypeError(f"torch finds no {text}. Use one of: {', '.join(present)}")
+    return torch.device(text)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Score a finished run again, or a samples.npz.")
+    add = parser.add_argument
+    add("source", type=Path, help="a run's folder, or an .npz file with images, x1 and x2")
+    data.add_arguments(parser)
+    add("--features", choices=FEATURES, help="default: the run's own, or oracle for a file")
+    add("--device", default="auto", type=parse_device, help="cpu or cuda (default: cuda if found)")
+    add("--out", type=Path, help="a new JSON file (default for a run: RUN/results-FEATURES.json)")
+    args = parser.parse_args(argv)
+    if not args.source.exists():
+        raise InputError(f"{args.source} does not exist. Give a run's folder or an .npz file.")
+    if args.out and (args.out.exists() or not args.out.parent.is_dir()):
+        raise InputError(f"--out {args.out} must name a new file in a folder that exists.")
+
+    path, results = args.source, {"features": "oracle"}
+    if args.source.is_dir():  # a run knows its own data
+        path, results = args.source / "samples.npz", load_results(args.source)
+        own = {key: results["settings"][key] for key in ("dataset", "corr", "preset", "seed")}
+        parser.set_defaults(**own)
+        args = parser.parse_args(argv)
+        if any(getattr(args, key) != value for key, value in own.items()):
+            raise InputError(f"{args.source} was trained with {own}. Leave those flags out.")
+    features = args.features or results["features"]
+    dataset = data.from_arguments(args)
+    samples = data.load_npz(path, dataset.layout)
+    results |= Judge(dataset, args.data_dir, args.device, features, args.preset).score(samples)
+    print(table(results))
+    if args.out or args.source.is_dir():
+        out = args.out or args.source / f"results-{features}.json"
+        save_results(out, results | {"scored": provenance(args.device)})
+        print(f"Wrote {out}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
