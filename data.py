@@ -50,6 +50,10 @@ class Labels:
     def to(self: L, device: torch.device | str) -> L:
         return type(self)(**{name: column.to(device) for name, column in vars(self).items()})
 
+    def draw(self: L, n: int) -> L:
+        """n random rows, chosen on the device that holds them."""
+        return self[torch.randint(len(self), (n,), device=self.x1.device)]
+
 
 @dataclass(frozen=True)
 class Split(Labels):
@@ -325,10 +329,17 @@ def save_png(path: Path, image: Tensor) -> None:
     Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(path)
 
 
+def empty_folder(folder: Path) -> Path:
+    """A place for save_folder. Made before the images are, so that a bad path costs no work."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Give --out a new folder.")
+    return folder
+
+
 def save_folder(folder: Path, split: Split, layout: Layout) -> None:
     """Numbered PNGs and a metadata.jsonl: the Hugging Face image-folder convention."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "metadata.jsonl", "w", encoding="utf-8") as metadata:
+    with open(empty_folder(folder) / "metadata.jsonl", "w", encoding="utf-8") as metadata:
         for i, image in enumerate(split.images):
             values = layout.x1_names[split.x1[i]], layout.x2_names[split.x2[i]]
             row = {"file_name": f"{i:06}.png", **dict(zip(layout.attributes, values, strict=True))}

@@ -96,7 +96,7 @@ INCEPTION_SHA256 = "57b4617f0db3d63c76f6cb62a7e0f3719470b28e5f50a0256f51b3717796
 
 
 class Oracle(nn.Module):
-    """Names both attributes. It learns from balanced data, so neither can stand in for the other."""
+    """Names both attributes. Its data is balanced, so neither can stand in for the other."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
     optimiser = torch.optim.AdamW(oracle.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=ORACLE_STEPS)
     for _ in range(ORACLE_STEPS):
-        batch = train[torch.randint(len(train), (64,), device=device)]
+        batch = train.draw(64)
         shifted = batch.images.roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))
         logits1, logits2 = oracle(data.to_float(shifted))
         optimiser.zero_grad()
@@ -319,7 +319,7 @@ def every_pair(dataset: Dataset, times: int) -> Labels:
 
 
 def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.device) -> Tensor:
-    """A row for each x1 and a column for each x2. Columns share a seed, so a row shares its noise."""
+    """A row for each x1 and a column for each x2. Columns share a seed, so a row shares noise."""
     labels, n2 = every_pair(dataset, 1), dataset.layout.n2
     columns = [generate(sampler, labels[labels.x2 == x2], seed, device).images for x2 in range(n2)]
     return make_grid(torch.stack(columns, dim=1).flatten(0, 1), nrow=n2)
@@ -382,13 +382,18 @@ def parse_device(text: str) -> torch.device:
     return torch.device(text)
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--features", choices=FEATURES, help="for distances (default: oracle; paper: inception)")
+    add("--device", default="auto", type=parse_device, help="cpu or cuda (default: cuda if found)")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Score a finished run again, or a samples.npz.")
     add = parser.add_argument
     add("source", type=Path, help="a run's folder, or an .npz file with images, x1 and x2")
     data.add_arguments(parser)
-    add("--features", choices=FEATURES, help="default: the run's own, or oracle for a file")
-    add("--device", default="auto", type=parse_device, help="cpu or cuda (default: cuda if found)")
+    add_arguments(parser)
     add("--out", type=Path, help="a new JSON file (default for a run: RUN/results-FEATURES.json)")
     args = parser.parse_args(argv)
     if not args.source.exists():
@@ -396,7 +401,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.out and (args.out.exists() or not args.out.parent.is_dir()):
         raise InputError(f"--out {args.out} must name a new file in a folder that exists.")
 
-    path, results = args.source, {"features": "oracle"}
+    path = args.source
+    results: Scores = {"features": "inception" if args.preset == "paper" else "oracle"}
     if args.source.is_dir():  # a run knows its own data
         path, results = args.source / "samples.npz", load_results(args.source)
         own = {key: results["settings"][key] for key in ("dataset", "corr", "preset", "seed")}

@@ -1,0 +1,50 @@
+import socket
+from dataclasses import replace
+
+import pytest
+import torch
+
+import baselines
+import data
+import metrics
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    """Shared, so that the oracle is trained once."""
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, data_dir, tmp_path):
+    """Every test is seeded and offline, and writes only in its own folder."""
+
+    def no_network(*args, **kwargs):
+        raise OSError("the tests are offline")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_network)
+    monkeypatch.setattr(socket.socket, "connect", no_network)
+    monkeypatch.setenv("PROREGEN_DATA", str(data_dir))
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return data.load("cmnist", 0.95, demo=True)
+
+
+@pytest.fixture(scope="session")
+def judge(digits, data_dir):
+    return metrics.Judge(digits, data_dir, torch.device("cpu"))
+
+
+@pytest.fixture(params=baselines.FAMILIES)
+def family(request, monkeypatch):
+    """Each model script in turn, with a demo preset that ends in a moment."""
+    script = baselines.FAMILIES[request.param]
+    tiny = {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4, "samples": 100, "save_every": 2}
+    if hasattr(script.Settings, "sample_steps"):
+        tiny["sample_steps"] = 1
+    monkeypatch.setitem(script.PRESETS, "demo", replace(script.PRESETS["demo"], **tiny))
+    return script
