@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# bash run_all.sh demo    train naive and ProReGen on the bundled digits, and draw them side by side
+# bash run_all.sh test    run the tests; further arguments go to pytest
+# bash run_all.sh         run every experiment; a rerun skips finished runs and resumes the rest
+# bash run_all.sh list    print those experiments, one complete command a line
+#
+# PRESET=small or PRESET=paper overrides the choice of preset, and PYTHON the python that makes .venv.
+set -euo pipefail
+cd "$(dirname "$0")"
+python=.venv/bin/python
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# The copy of pyproject.toml is made last, so an install that was cut short is done again.
+set_up() {
+  cmp -s pyproject.toml .venv/installed.toml && return
+  local base=${PYTHON:-python3}
+  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    fail "$base is not Python 3.10 or later. Name one that is, as in PYTHON=python3.12."
+  echo "Installing PyTorch and the rest into .venv, once. It takes a few minutes."
+  "$base" -m venv .venv || fail "$base could not make .venv. On Debian, install python3-venv."
+  $python -m pip install --quiet --editable '.[test]' ||
+    fail "the install failed. Check the network and the free disk space, and repeat the command."
+  cp pyproject.toml .venv/installed.toml
+}
+
+choose_preset() {
+  local found=(small "no CUDA device")
+  if $python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then
+    found=(paper "a CUDA device")
+  fi
+  preset=${PRESET:-${found[0]}}
+  [[ $preset =~ ^(demo|small|paper)$ ]] || fail "PRESET is $preset. Use demo, small or paper."
+  echo "Found ${found[1]}. Using the $preset preset."
+}
+
+# ProReGen and its two baselines, for one family ($1) with the flags that follow.
+with_baselines() {
+  echo "$python $1.py ${*:2}"
+  echo "$python baselines.py --method naive --model $*"
+  echo "$python baselines.py --method reweight --model $*"
+}
+
+experiments() {
+  local cmnist="--dataset cmnist --preset $preset"
+  with_baselines gan "$cmnist --corr 0.99 --seed 0"
+  for seed in 0 1 2; do # Table 1
+    echo "$python gan.py $cmnist --corr 0.95 --seed $seed --features inception"
+  done
+}
+
+case ${1:-all} in
+  demo)
+    set_up
+    $python gan.py --preset demo --corr 0.95
+    $python baselines.py --method naive --model gan --preset demo --corr 0.95
+    $python -m tools.compare runs/{naive,proregen}-gan-cmnist-0.95-demo-seed0 --out runs/demo.png
+    ;;
+  test)
+    set_up
+    $python -m pytest "${@:2}"
+    ;;
+  list)
+    { set_up; choose_preset; } >&2 # so that standard output holds nothing but commands
+    experiments
+    ;;
+  all)
+    set_up
+    choose_preset
+    experiments | bash -ex
+    ;;
+  *) fail "unknown command $1. Use demo, test or list, or none to run every experiment." ;;
+esac

@@ -1,0 +1,69 @@
+"""Put finished runs side by side: their scores in a table, and their grids in one picture.
+
+python -m tools.compare RUN [RUN ...] --out compare.png
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+import metrics
+from data import InputError
+
+NAMES = {"proregen": "ProReGen", "naive": "Naive", "reweight": "Re-weighted"}
+ZOOM, MARGIN, CAPTION = 2, 16, 44  # the last two in pixels
+
+
+def title(results: metrics.Scores) -> str:
+    settings = results["settings"]
+    return f"{NAMES[settings['method']]} {settings['model'].upper()}"
+
+
+def table(runs: list[metrics.Scores]) -> str:
+    columns = [
+        (group, key) for key in ("correctness", "coverage") for group in ("majority", "minority")
+    ]
+    lines = [
+        f"{'':18}" + "".join(f"{word:>13}" for word in words)
+        for words in zip(*columns, strict=True)
+    ]
+    for results in runs:
+        scores = (results[group][key] for group, key in columns)
+        cells = "".join(f"{'-':>13}" if score is None else f"{score:13.3f}" for score in scores)
+        lines.append(f"{title(results):18}{cells}   {results['features']} features")
+    return "\n".join(lines)
+
+
+def picture(runs: list[metrics.Scores], grids: list[Image.Image]) -> Image.Image:
+    width, height = (ZOOM * max(sides) for sides in zip(*(g.size for g in grids), strict=True))
+    size = (MARGIN + len(grids) * (width + MARGIN), CAPTION + height + MARGIN)
+    canvas = Image.new("RGB", size, "white")
+    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(22)
+    for i, (results, grid) in enumerate(zip(runs, grids, strict=True)):
+        left = MARGIN + i * (width + MARGIN)
+        caption = f"{title(results)}: {results['minority']['correctness']:.0%} of rare pairs right"
+        pen.text((left, CAPTION / 2), caption, fill="black", font=font, anchor="lm")
+        zoomed = grid.resize((ZOOM * grid.width, ZOOM * grid.height), Image.Resampling.NEAREST)
+        canvas.paste(zoomed, (left, CAPTION))
+    return canvas
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Put finished runs side by side.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--out", default="compare.png", type=Path, help="default: compare.png")
+    args = parser.parse_args(argv)
+    if args.out.suffix.lower() != ".png":
+        raise InputError(f"--out {args.out} is not a picture's name. End it in .png.")
+    runs = [metrics.load_results(run) for run in args.runs]
+    picture(runs, [Image.open(run / "grid.png") for run in args.runs]).save(args.out)
+    print(f"\n{table(runs)}\n\nOpen {args.out}: a row for each x1, and a column for each x2.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
