@@ -17,11 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import ddpm
 import gan
+import vae
 from data import InputError, Labels, Layout, Split
 
 # Each model script has a Backbone, a Stage, Settings and a training loop under the same names.
-FAMILIES = {"gan": gan}
+FAMILIES = {"vae": vae, "gan": gan, "ddpm": ddpm}
 
 # ------------------------------------------------------------------------------------------------
 # Naive: learn from the training set as it is

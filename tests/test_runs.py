@@ -201,3 +201,12 @@ def test_an_unfinished_run_is_not_sampled(family, monkeypatch):
     interrupt(family, monkeypatch, "run", 5)
     with pytest.raises(InputError, match="not finished"):
         family.main(["--sample", "run"])
+
+
+@pytest.mark.parametrize("method", baselines.METHODS)
+def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family, method):
+    ours, theirs = run(family, "a"), run(family, "b", method=method)
+    assert theirs["step"] == ours["step"] == 8
+    assert set(theirs["weights"]) == {name for name in ours["weights"] if name.startswith("mjr.")}
+    for name, w in theirs["weights"].items():  # a layer that reads the labels has x2's ten as well
+        assert sum(w.shape) - sum(ours["weights"][name].shape) in (0, 10)
