@@ -49,16 +49,16 @@ class Settings:
     seed: int = 0
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
     fold: int = 2  # so many pixels a side become one, with their colours as channels
-    predict: str = "v"  # a departure: Eq. 8's "epsilon" needs far more steps
+    predict: str = "y"  # the clean image, a departure: Eq. 8's "epsilon" needs far more steps
     favour_middle: bool = True  # a departure: train most at the noise levels that settle shapes
     warm_start: bool = True  # a departure: stage II starts from stage I's weights
     inject: bool = True  # stage II is given stage I's features
-    steps1: int = 6000
-    steps2: int = 1500
+    steps1: int = 8000
+    steps2: int = 2000
     batch1: int = 32
     batch2: int = 32
     lr: float = 2e-3
-    lr_res: float = 1e-3
+    lr_res: float = 2e-3
     sample_steps: int = 16  # T is ancestral sampling, and fewer is DDIM
     guidance: float = 1.0  # 1 is none
     samples: int = 2000
@@ -190,7 +190,7 @@ class Backbone(nn.Module):
         self.layout, self.s, self.c = layout, s, c
 
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
-        """ε or v. Where keep (B, 1) is false the labels are hidden, which guidance needs."""
+        """ε or y. Where keep (B, 1) is false the labels are hidden, which guidance needs."""
         return self.net(y_t, t, self.c(x) * keep)
 
     def features(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> list[Tensor]:
@@ -270,10 +270,10 @@ def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
     return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
 
-def forward_process(y: Tensor, t: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """Eq. 7's y_t, and the two things that a network may be taught to find in it."""
+def forward_process(y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 7's y_t, and the ε that went into it."""
     (signal, noise), epsilon = signal_and_noise(t), torch.randn_like(y)
-    return signal * y + noise * epsilon, {"epsilon": epsilon, "v": signal * epsilon - noise * y}
+    return signal * y + noise * epsilon, epsilon
 
 
 def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Tensor:
@@ -281,9 +281,13 @@ def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Ten
     y = data.to_float(batch.images)
     u = torch.rand(len(y), device=y.device)
     t = (T * ((torch.randn_like(u) - 0.6).sigmoid() if s.favour_middle else u)).long()
-    y_t, targets = forward_process(y, t)
-    keep = torch.rand(len(y), 1, device=y.device) >= 0.1
-    return F.mse_loss(model.predict(y_t, t, batch, keep), targets[s.predict])
+    y_t, epsilon = forward_process(y, t)
+    out = model.predict(y_t, t, batch, keep=torch.rand(len(y), 1, device=y.device) >= 0.1)
+    if s.predict == "epsilon":
+        return F.mse_loss(out, epsilon)
+    # Errors in y shrink with the noise. Scaling them back up, within a limit, keeps detail in play.
+    _, noise = signal_and_noise(t)
+    return ((out - y).square() / noise.square().clamp(min=0.2)).mean()
 
 
 # ------------------------------------------------------------------------------------------------
@@ -464,7 +468,7 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
         out, (signal, noise) = net(y_t, t, x, keep), signal_and_noise(t)
         if s.guidance != 1:  # go further in the direction in which the labels move the prediction
             out = torch.lerp(net(y_t, t, x, ~keep), out, s.guidance)
-        y = signal * y_t - noise * out if s.predict == "v" else (y_t - noise * out) / signal
+        y = (y_t - noise * out) / signal if s.predict == "epsilon" else out  # Eq. 7, solved for y
         return y.clamp(-1, 1)
 
     y_T = torch.randn(len(x), layout.channels, layout.size, layout.size, device=keep.device)

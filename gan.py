@@ -50,20 +50,20 @@ class Settings:
     width_g: int = 32  # channels of the layer next to the image; they double with each step away
     width_d: int = 32
     steps1: int = 5000
-    steps2: int = 1200
+    steps2: int = 1500
     batch1: int = 64
-    batch2: int = 16
+    batch2: int = 32
     lr_g: float = 1e-3
     lr_d: float = 5e-4
     lr_res: float = 6e-4  # both heads
-    ema: float = 0.99  # samples come from this moving average of the generator's weights
+    ema: float = 0.997  # samples come from this moving average of the generator's weights
     samples: int = 10_000
     features: str = "oracle"
     save_every: int = 100  # steps
 
 
 PRESETS = {
-    "demo": Settings(preset="demo", width_g=16, width_d=16, steps1=1500, steps2=500, samples=2000),
+    "demo": Settings(preset="demo", width_g=16, width_d=16, steps1=1500, steps2=600, samples=2000),
     "small": Settings(),
     "paper": Settings(  # Table 11's sizes, Table 13's batch and section 5's evaluation
         preset="paper",
@@ -71,8 +71,7 @@ PRESETS = {
         width_g=128,
         width_d=64,
         steps1=30_000,
-        steps2=3000,
-        batch2=32,
+        steps2=2000,
         samples=25_000,
         features="inception",
         save_every=500,
@@ -146,10 +145,10 @@ class Discriminator(nn.Module):
 class GAN(nn.Module):
     """Two networks that train against each other, and the average of G that is sampled from."""
 
-    def __init__(self, G: nn.Module, D: nn.Module, lr_g: float, lr_d: float) -> None:
+    def __init__(self, G: nn.Module, D: nn.Module, lr_g: float, lr_d: float, beta1: float) -> None:
         super().__init__()
         self.G, self.D, self.G_ema = G, D, deepcopy(G)
-        self.lr_g, self.lr_d = lr_g, lr_d
+        self.lr_g, self.lr_d, self.beta1 = lr_g, lr_d, beta1  # for Adam
 
 
 class Backbone(GAN):
@@ -157,7 +156,7 @@ class Backbone(GAN):
 
     def __init__(self, layout: Layout, s: Settings, c: Condition, n_c: int) -> None:
         G, D = Generator(layout, s, n_c), Discriminator(layout, s, n_c)
-        super().__init__(G, D, s.lr_g, s.lr_d)
+        super().__init__(G, D, s.lr_g, s.lr_d, beta1=0.0)
         self.c, self.latent = c, s.latent
 
     def z(self, x: Labels) -> Tensor:
@@ -203,7 +202,10 @@ class ProReGen(nn.Module):
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        self.res = GAN(Head(layout, (64, 32)), Head(layout, (32, 64)), s.lr_res, s.lr_res)
+        G_res, D_res = Head(layout, (64, 32)), Head(layout, (32, 64))
+        # Ours: D_res starts quiet. D_mjr gives huge scores to noise, and their gradients swamp it.
+        D_res.layers[-1].get_parameter("weight").detach().mul_(0.1)
+        self.res = GAN(G_res, D_res, s.lr_res, s.lr_res, beta1=0.5)
 
     def generate(self, x: Labels) -> Tensor:
         """Eq. 6. Departure: G_res takes the backbone's image after its tanh, not before."""
@@ -264,7 +266,7 @@ def begin(stage: Stage) -> list[Adam]:
     stage.model.eval().requires_grad_(False)  # eval as well, or batch norm's statistics would move
     nets = [net.train().requires_grad_(True) for net in (stage.learner.G, stage.learner.D)]
     fused = not next(stage.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-    return [Adam(net.parameters(), betas=(0.0, 0.99), fused=fused) for net in nets]
+    return [Adam(net.parameters(), betas=(stage.learner.beta1, 0.99), fused=fused) for net in nets]
 
 
 def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
@@ -278,7 +280,8 @@ def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
 def train_step(stage: Stage, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
     """Step i of a stage. It reads nothing back from the device, so a GPU never waits for it."""
     (opt_g, opt_d), nets, D = optimisers, stage.learner, stage.model.discriminate
-    decay = min(1, 2 * (1 - i / stage.steps))  # ours: to zero over the stage's second half
+    # Ours: stage I's rates fall to zero over its second half. The heads do better without that.
+    decay = min(1, 2 * (1 - i / stage.steps)) if stage.name == "I" else 1
     batch = stage.draw()
     y, y_hat = data.to_float(batch.images), stage.model.generate(batch)
     loss_d = discriminator_loss(D(y, batch), D(y_hat.detach(), batch))
@@ -288,7 +291,7 @@ def train_step(stage: Stage, optimisers: list[Adam], i: int, s: Settings) -> dic
     average = nets.G_ema.state_dict()
     for name, weight in nets.G.state_dict().items():
         if weight.is_floating_point():  # not AveragedModel, which reads a counter on the host
-            average[name].lerp_(weight, 1 - s.ema)
+            average[name].lerp_(weight, max(1 - s.ema, 5 / (i + 5)))  # short memory at first
     return {"loss_g": loss_g.detach(), "loss_d": loss_d.detach()}
 
 

@@ -48,8 +48,8 @@ class Settings:
     latent: int = 16  # length of z
     width: int = 32  # channels of the layer next to the image; they double with each step away
     hidden: int = 256  # of the encoder's fully connected layer
-    beta: float = 0.5  # the weight of the KL term in Eq. 3
-    steps1: int = 4000
+    beta: float = 1.0  # the weight of the KL term in Eq. 3
+    steps1: int = 6000
     steps2: int = 1500
     batch1: int = 64
     batch2: int = 16

@@ -1,11 +1,12 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ddpm
-from data import Labels, Layout
+from data import Labels, Layout, Split
 
 DEMO = ddpm.PRESETS["demo"]
 ONE_PIXEL = Layout(("a", "b"), ("p",), ("q",), (0,), channels=1, size=1)
@@ -28,7 +29,7 @@ def exact_network(predict, means, std):
         chance = (log_prior - offset**2 / (2 * variance)).softmax(-1)
         y = (chance * (means + signal * std**2 * offset / variance)).sum(-1, keepdim=True)
         epsilon = (y_t - signal * y) / noise
-        return epsilon if predict == "epsilon" else signal * epsilon - noise * y
+        return epsilon if predict == "epsilon" else y
 
     return net
 
@@ -45,15 +46,23 @@ def test_the_paper_preset_has_table_11s_sizes_and_none_of_our_shortcuts(digits):
 def test_the_forward_process_has_equation_7s_mean_and_variance(t):
     alpha_bar = math.prod(1 - (1e-4 + (0.02 - 1e-4) * i / 999) for i in range(t + 1))
     y = torch.full((200_000, 1, 1, 1), 0.8)
-    y_t, targets = ddpm.forward_process(y, torch.tensor([t]))
+    y_t, epsilon = ddpm.forward_process(y, torch.tensor([t]))
     assert y_t.mean() == pytest.approx(0.8 * math.sqrt(alpha_bar), abs=0.01)
     assert y_t.var() == pytest.approx(1 - alpha_bar, rel=0.02)
     signal, noise = math.sqrt(alpha_bar), math.sqrt(1 - alpha_bar)
-    torch.testing.assert_close(y_t - noise * targets["epsilon"], signal * y, atol=1e-4, rtol=0)
-    torch.testing.assert_close(signal * y_t - noise * targets["v"], y, atol=1e-4, rtol=0)
+    torch.testing.assert_close(y_t - noise * epsilon, signal * y, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("predict", ["epsilon", "v"])
+@pytest.mark.parametrize("predict", ["epsilon", "y"])
+def test_the_loss_vanishes_only_for_the_target_that_the_settings_name(predict):
+    batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
+    for output in "epsilon", "y":
+        perfect = SimpleNamespace(predict=exact_network(output, [1.0, 1.0], 0))
+        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict))
+        assert loss < 1e-6 if output == predict else loss > 0.5
+
+
+@pytest.mark.parametrize("predict", ["epsilon", "y"])
 @pytest.mark.parametrize("steps", [ddpm.T, 100], ids=["ancestral", "ddim"])
 def test_the_samplers_recover_a_mixture_from_its_exact_denoiser(predict, steps):
     s = replace(DEMO, predict=predict, sample_steps=steps)
@@ -66,7 +75,7 @@ def test_the_samplers_recover_a_mixture_from_its_exact_denoiser(predict, steps):
 @pytest.mark.parametrize("guidance, expected", [(1, 0.3), (2, 0.5)])
 def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected):
     def net(y_t, t, x, keep):  # the image is 0.3 given its labels, and 0.1 without
-        return exact_network("v", [0.3 if keep.all() else 0.1] * 2, 0)(y_t, t, x, keep)
+        return exact_network("y", [0.3 if keep.all() else 0.1] * 2, 0)(y_t, t, x, keep)
 
     y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, replace(DEMO, guidance=guidance))
     assert y.flatten().tolist() == pytest.approx([expected] * 3, abs=1e-3)
