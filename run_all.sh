@@ -46,10 +46,16 @@ with_baselines() {
 
 experiments() {
   local cmnist="--dataset cmnist --preset $preset"
-  with_baselines gan "$cmnist --corr 0.99 --seed 0"
+  for family in gan vae ddpm; do
+    with_baselines $family "$cmnist --corr 0.99 --seed 0"
+  done
   for seed in 0 1 2; do # Table 1
     echo "$python gan.py $cmnist --corr 0.95 --seed $seed --features inception"
   done
+  # These two build on runs above: stage II without the injections, and naive with guidance.
+  local same="$cmnist --corr 0.99 --seed 0" run="ddpm-cmnist-0.99-$preset-seed0"
+  echo "$python ddpm.py $same --no-inject --stage1 runs/proregen-$run"
+  echo "$python baselines.py --method naive --model ddpm $same --guidance 2 --stage1 runs/naive-$run"
 }
 
 case ${1:-all} in

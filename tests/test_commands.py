@@ -54,7 +54,10 @@ def test_each_listed_command_is_accepted_and_has_its_own_folder(run_all, monkeyp
 
 
 def test_run_all_refuses_what_it_does_not_know(run_all):
-    for result, cause in (run_all("dmeo"), "dmeo"), (run_all("list", PRESET="big"), "PRESET is big"):
+    for result, cause in (
+        (run_all("dmeo"), "dmeo"),
+        (run_all("list", PRESET="big"), "PRESET is big"),
+    ):
         assert result.returncode != 0 and cause in result.stderr and not result.stdout
 
 
@@ -67,9 +70,9 @@ def test_a_script_ends_on_bad_input_with_one_line(name):
 
 
 def test_compare_shows_each_runs_scores_and_grid(capsys):
-    flags = "--preset demo --corr 0.95 --device cpu --steps1 1 --steps2 1 --samples 100".split()
-    gan.main([*flags, "--out", "a"])
-    baselines.main([*flags, "--method", "naive", "--out", "b"])
+    flags = "--preset demo --corr 0.95 --device cpu --steps1 1 --steps2 1 --samples 100"
+    gan.main([*flags.split(), "--out", "a"])
+    baselines.main([*flags.split(), "--method", "naive", "--out", "b"])
     capsys.readouterr()
     compare.main(["b", "a", "--out", "both.png"])
     naive, ours = capsys.readouterr().out.splitlines()[3:5]

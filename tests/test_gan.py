@@ -26,9 +26,9 @@ def test_the_losses_are_equation_5s_logarithms():
 
 
 def test_a_short_training_beats_naive_on_the_minority(tmp_path):
-    flags = "--preset demo --corr 0.95 --device cpu --steps1 500 --steps2 200 --samples 500".split()
-    gan.main([*flags, "--out", "proregen"])
-    baselines.main([*flags, "--method", "naive", "--out", "naive"])
+    flags = "--preset demo --corr 0.95 --device cpu --steps1 500 --steps2 200 --samples 500"
+    gan.main([*flags.split(), "--out", "proregen"])
+    baselines.main([*flags.split(), "--method", "naive", "--out", "naive"])
     ours, naive = (metrics.load_results(tmp_path / run) for run in ("proregen", "naive"))
     assert naive["majority"]["correctness"] > 0.5  # so it is a fair opponent
     assert ours["minority"]["correctness"] > naive["minority"]["correctness"] + 0.15
