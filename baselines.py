@@ -33,11 +33,12 @@ class Naive(nn.Module):
     def __init__(self, layout: Layout, s: Any) -> None:
         super().__init__()
         self.layout, self.s, self.family = layout, s, FAMILIES[s.model]
-        self.mjr = self.family.Backbone(layout, s, self.condition, layout.n1 + layout.n2)
+        n_c = layout.n1 + layout.n2 + layout.n_extra
+        self.mjr = self.family.Backbone(layout, s, self.condition, n_c)
 
     def condition(self, x: Labels) -> Tensor:
         one_hot, layout = self.family.one_hot, self.layout
-        return torch.cat([one_hot(x.x1, layout.n1), one_hot(x.x2, layout.n2)], dim=1)
+        return torch.cat([one_hot(x.x1, layout.n1), one_hot(x.x2, layout.n2), x.extra], dim=1)
 
     def sample(self, x: Labels) -> Tensor:
         return self.mjr.sample(x)

@@ -1,208 +1,45 @@
 """Image sets in which two attributes, x1 and x2, are correlated.
 
     python data.py --dataset cmnist --corr 0.99 --out preview/
+    python data.py --dataset photos/ --attributes species background
 
-prints the count of each attribute pair, and writes train.png and train.npz.
+prints the count of each attribute pair, and writes train.png and train.npz. Each set is built by
+a module in imagesets/, and described in docs/datasets.md.
 """
 
 import argparse
+import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.datasets import MNIST
 from torchvision.utils import make_grid
 
-
-class InputError(ValueError):
-    """Something the user can put right. The message gives the cause and the remedy."""
-
-
-# ------------------------------------------------------------------------------------------------
-# What every dataset provides
-
-L = TypeVar("L", bound="Labels")
-
-
-@dataclass(frozen=True)
-class Labels:
-    """What N images show, or are asked to show. Indexing selects rows."""
-
-    x1: Tensor  # (N,) int64, an index into Layout.x1_names
-    x2: Tensor  # (N,) int64, an index into Layout.x2_names
-    extra: Tensor  # (N, E) float32, conditioning that is given but not judged; E may be 0
-
-    def __len__(self) -> int:
-        return len(self.x1)
-
-    def __getitem__(self: L, rows: Tensor | slice) -> L:
-        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
-
-    def to(self: L, device: torch.device | str) -> L:
-        return type(self)(**{name: column.to(device) for name, column in vars(self).items()})
-
-    def draw(self: L, n: int) -> L:
-        """n random rows, chosen on the device that holds them."""
-        return self[torch.randint(len(self), (n,), device=self.x1.device)]
-
-
-@dataclass(frozen=True)
-class Split(Labels):
-    images: Tensor  # (N, C, H, W) uint8
-
-
-@dataclass(frozen=True)
-class Layout:
-    """All that a model needs to know of a dataset. Plain values, so that a checkpoint holds it."""
-
-    attributes: tuple[str, str]  # what x1 and x2 are called
-    x1_names: tuple[str, ...]
-    x2_names: tuple[str, ...]
-    pairing: tuple[int, ...]  # the x2 that usually goes with each x1
-    channels: int
-    size: int  # images are square
-
-    @property
-    def n1(self) -> int:
-        return len(self.x1_names)
-
-    @property
-    def n2(self) -> int:
-        return len(self.x2_names)
-
-    def is_majority(self, labels: Labels) -> Tensor:
-        return labels.x2 == labels.x1.new_tensor(self.pairing)[labels.x1]
-
-    def pair(self, labels: Labels) -> Tensor:
-        """One number for each (x1, x2), in the order in which a grid is read."""
-        return labels.x1 * self.n2 + labels.x2
-
-    def counts(self, labels: Labels) -> Tensor:
-        return self.pair(labels).bincount(minlength=self.n1 * self.n2).view(self.n1, self.n2)
-
-
-@dataclass(frozen=True)
-class Dataset:
-    layout: Layout
-    train: Split  # biased, and all that a model may see
-    oracle_train: Split  # balanced, for the judge alone
-    held_out: Split  # balanced, and nothing is trained on it
-
-
-def to_float(images: Tensor) -> Tensor:
-    """uint8 to [-1, 1], the range that every network works in."""
-    return images / 127.5 - 1
-
-
-def to_uint8(y: Tensor) -> Tensor:
-    return ((y + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
-
-
-def rank_within(group: Tensor) -> Tensor:
-    """For each row, how many earlier rows are in its group: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
-    in_order, order = group.sort(stable=True)
-    return (torch.arange(len(group)) - torch.searchsorted(in_order, in_order))[order.argsort()]
-
-
-# ------------------------------------------------------------------------------------------------
-# Colored-MNIST (section 5.1): x1 is the digit, x2 the colour, and colour i goes with digit i
-
-PALETTE = (  # the colours of "Learning from Failure" (Nam et al., 2020)
-    (0.983682, 0.312519, 0.168575),
-    (0.990530, 0.915605, 0.351512),
-    (0.672964, 0.461070, 0.579808),
-    (0.783252, 0.831556, 0.601329),
-    (0.088016, 0.777963, 0.981808),
-    (0.321393, 0.961055, 0.446450),
-    (0.024616, 0.235650, 0.758666),
-    (0.555247, 0.101580, 0.761763),
-    (0.207723, 0.392949, 0.018702),
-    (0.833658, 0.202409, 0.266943),
-)
-SIGMA = 0.005  # how far one image's colour strays from the palette's
-CMNIST_IMAGES = 55_000  # Table 3
-BUNDLED_DIGITS = Path(__file__).parent / "assets" / "digits.npz"
-
-Digits = tuple[Tensor, Tensor]  # grey images (N, 28, 28) uint8, and their classes (N,)
-
-
-def mnist(data_dir: Path) -> tuple[Digits, Digits]:
-    """MNIST's training and test digits."""
-    try:
-        train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
-    except Exception as error:  # a failed download and a cut file raise many different types
-        raise InputError(
-            f"MNIST could not be read or downloaded. Put its four unpacked *-ubyte files in "
-            f"{data_dir / 'MNIST' / 'raw'}, or empty that folder and go online. "
-            "--preset demo needs no download."
-        ) from error
-    return (train.data, train.targets), (test.data, test.targets)
-
-
-def bundled_digits() -> tuple[Digits, Digits]:
-    """The 5,000 MNIST digits in assets/: 4,000 to train on, and 100 of each class held out."""
-    with np.load(BUNDLED_DIGITS) as file:
-        grey, digit = torch.from_numpy(file["images"]), torch.from_numpy(file["digits"]).long()
-    held = rank_within(digit) < 100
-    return (grey[~held], digit[~held]), (grey[held], digit[held])
-
-
-def paint(grey: Tensor, digit: Tensor, colour: Tensor, rng: torch.Generator) -> Split:
-    rgb = torch.tensor(PALETTE)[colour] + SIGMA * torch.randn(len(grey), 3, generator=rng)
-    images = rgb.clamp(0, 1)[:, :, None, None] * grey[:, None]  # (N, 3, 28, 28), black stays black
-    return Split(digit, colour, torch.empty(len(grey), 0), images.to(torch.uint8))
-
-
-def paint_biased(grey: Tensor, digit: Tensor, corr: float, rng: torch.Generator) -> Split:
-    """A share 1 - corr takes any of the ten colours, so the minority is 0.9 of that (Table 3).
-
-    Colours are dealt out in turn rather than drawn: at 99.5% a pair has under three images, and
-    chance would leave some pairs with none.
-    """
-    rows = torch.randperm(len(digit), generator=rng)[:CMNIST_IMAGES]
-    rows = rows[digit[rows].argsort(stable=True)]  # digit by digit, so that each gets its share
-    n_minority = round(0.9 * (1 - corr) * len(rows))
-    turn = torch.arange(n_minority)
-    shift = torch.zeros_like(rows)  # from the digit's own colour
-    shift[turn * len(rows) // max(n_minority, 1)] = 1 + turn % 9
-    return paint(grey[rows], digit[rows], (digit[rows] + shift) % 10, rng)
-
-
-def paint_balanced(grey: Tensor, digit: Tensor, rng: torch.Generator) -> Split:
-    """Equally many images of every pair, as many as the rarest digit allows. None is used twice."""
-    rank = rank_within(digit)
-    rows = rank < digit.bincount().min() // 10 * 10
-    return paint(grey[rows], digit[rows], rank[rows] % 10, rng)
-
-
-def cmnist(corr: float | str, seed: int, data_dir: Path, demo: bool) -> Dataset:
-    if corr == "natural":
-        raise InputError("cmnist has no natural correlation. Use --corr 0.99 or --corr balanced.")
-    train, test = bundled_digits() if demo else mnist(data_dir)
-    names = tuple("0123456789")
-    strength = 0.0 if corr == "balanced" else float(corr)
-    fixed = torch.Generator().manual_seed(2026)  # every seed and strength meets the same judge
-    return Dataset(
-        Layout(("digit", "colour"), names, names, tuple(range(10)), channels=3, size=28),
-        train=paint_biased(*train, strength, torch.Generator().manual_seed(seed)),
-        oracle_train=paint_balanced(*train, fixed),
-        held_out=paint_balanced(*test, fixed),
-    )
-
+from imagesets import ccifar, celeba, cmnist, label_file, mnistcorr, own
+from imagesets.base import Choice, fixed_rng, rank_within
+from imagesets.base import Dataset as Dataset
+from imagesets.base import InputError as InputError
+from imagesets.base import Labels as Labels
+from imagesets.base import Layout as Layout
+from imagesets.base import Split as Split
+from imagesets.base import to_float as to_float
+from imagesets.base import to_uint8 as to_uint8
 
 # ------------------------------------------------------------------------------------------------
 # Choosing a dataset
 
-DATASETS = {"cmnist": cmnist}
+DATASETS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
+GENERATED = ("cmnist", "mnistcorr", "ccifar")  # x2 is drawn on, so no strength is the natural one
 MAX_SAMPLES = 1_000_000  # they are held in memory
 
 
@@ -216,16 +53,33 @@ def load(
     seed: int = 0,
     data_dir: Path | None = None,
     demo: bool = False,
+    attributes: tuple[str, str] | None = None,
+    size: int | None = None,
 ) -> Dataset:
-    """The seed draws the training set. `demo` builds on the bundled digits, with no download."""
-    if name not in DATASETS:
-        raise InputError(f"unknown dataset {name!r}. Choose from: {', '.join(DATASETS)}.")
-    dataset = DATASETS[name](corr, seed, data_dir or default_data_dir(), demo)
-    if dataset.layout.is_majority(dataset.train).all():
-        raise InputError(
-            f"--corr {corr} leaves no minority image among {len(dataset.train):,}. Lower it."
+    """A dataset by name, or a folder of images with the two attributes to read and a size.
+
+    The seed draws the training set. `demo` builds on the bundled digits, with no download.
+    """
+    if name in GENERATED and corr == "natural":
+        raise InputError(f"{name} has no natural correlation. Use --corr 0.99 or --corr balanced.")
+    choice = Choice(name, corr, seed, data_dir or default_data_dir(), demo, attributes, size)
+    dataset = DATASETS.get(name, own).build(choice)
+    layout, train = dataset.layout, dataset.train
+    if not isinstance(corr, str) and layout.is_majority(train).all():
+        raise InputError(f"--corr {corr} leaves no minority image among {len(train):,}. Lower it.")
+    have = layout.have or tuple(layout.counts(train).flatten().tolist())
+    return replace(dataset, layout=replace(layout, have=have))
+
+
+def parse_dataset(text: str) -> str:
+    """A folder becomes its full path, so that every way to type it names the same run."""
+    if text in DATASETS:
+        return text
+    if not text or not Path(text).expanduser().is_dir():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a folder. Give one, or choose from: {', '.join(DATASETS)}"
         )
-    return dataset
+    return str(Path(text).expanduser().resolve())
 
 
 def parse_corr(text: str) -> float | str:
@@ -258,8 +112,11 @@ def whole_number(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that decide which images a script works on."""
     add = parser.add_argument
-    add("--dataset", default="cmnist", choices=DATASETS, help="default: cmnist")
-    add("--corr", default=0.99, type=parse_corr, help="0.99 (default), 99%% or balanced")
+    names = ", ".join(DATASETS)
+    add("--dataset", default="cmnist", type=parse_dataset, help=f"{names}, or a folder of images")
+    add("--corr", type=parse_corr, help="0.99, 99%% or balanced (celeba, folders: also natural)")
+    add("--attributes", nargs=2, metavar=("X1", "X2"), help="a folder's two label columns")
+    add("--size", type=int, choices=own.SIZES, help="the side of a folder's images (default: 32)")
     add(
         "--preset",
         default="small",
@@ -275,20 +132,83 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def chosen(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that name a dataset, with the defaults that depend on which one it is."""
+    is_folder = args.dataset not in DATASETS
+    if not is_folder and (args.attributes or args.size):
+        raise InputError(f"--attributes and --size are for folders. {args.dataset} sets its own.")
+    return {
+        "dataset": args.dataset,
+        "corr": args.corr or (0.99 if args.dataset in GENERATED else "natural"),
+        "attributes": args.attributes and tuple(map(label_file.column_name, args.attributes)),
+        "size": (args.size or own.SIZES[0]) if is_folder else None,
+    }
+
+
+def short_name(dataset: str, attributes: tuple[str, str] | None, size: int | None) -> str:
+    """For a run's folder. Column names are the user's text, so only their hash enters a path."""
+    if dataset in DATASETS:
+        return dataset
+    digest = hashlib.sha256(json.dumps([dataset, attributes]).encode()).hexdigest()
+    return "_".join([*re.findall(r"\w+", Path(dataset).name[:40]), str(size), digest[:6]])
+
+
 def from_arguments(args: argparse.Namespace) -> Dataset:
-    return load(args.dataset, args.corr, args.seed, args.data_dir, demo=args.preset == "demo")
+    named = chosen(args)
+    demo = args.preset == "demo"
+    return load(named.pop("dataset"), seed=args.seed, data_dir=args.data_dir, demo=demo, **named)
+
+
+def for_training(args: argparse.Namespace) -> Dataset:
+    """A set that we did not generate is described first, so that a wrong label shows at once."""
+    dataset = from_arguments(args)
+    if args.dataset not in GENERATED:
+        print(describe(dataset), flush=True)
+    if dataset.layout.is_majority(dataset.train).all():
+        raise InputError(f"{args.dataset} has no minority image to learn from. Add some.")
+    return dataset
+
+
+# ------------------------------------------------------------------------------------------------
+# What to ask a model for
+
+
+def asking_for(layout: Layout, pairs: Tensor) -> Labels:
+    """Labels for these values of Layout.pair, with end points where the dataset has them."""
+    x1, x2 = pairs // layout.n2, pairs % layout.n2
+    extra = mnistcorr.end_points(x2, fixed_rng()) if layout.n_extra else torch.empty(len(x1), 0)
+    return Labels(x1, x2, extra)
 
 
 def request(layout: Layout, x1: str | None, x2: str | None, n: int) -> Labels:
     """n labels with the named values. An attribute that is not named takes each value in turn."""
     choices = []
-    for flag, name, names in ("--x1", x1, layout.x1_names), ("--x2", x2, layout.x2_names):
+    for flag, typed, names in ("--x1", x1, layout.x1_names), ("--x2", x2, layout.x2_names):
+        name = typed and label_file.tidy(typed)
         if name is not None and name not in names:
             raise InputError(f"{flag} {name} is out of range. Choose from: {', '.join(names)}.")
         choices.append(torch.tensor([i for i, value in enumerate(names) if name in (None, value)]))
-    pairs = torch.cartesian_prod(*choices)  # (pairs, 2)
-    asked = pairs[torch.arange(n) % len(pairs)]
-    return Labels(asked[:, 0], asked[:, 1], torch.empty(n, 0))
+    pairs = (choices[0][:, None] * layout.n2 + choices[1]).flatten()
+    return asking_for(layout, pairs[torch.arange(n) % len(pairs)])
+
+
+def balance(layout: Layout) -> Labels:
+    """What brings every pair up to the largest one."""
+    missing = max(layout.have) - torch.tensor(layout.have)
+    if not 0 < missing.sum() <= MAX_SAMPLES:
+        raise InputError(
+            f"evening the set out takes {int(missing.sum()):,} images, and one command draws 1 to "
+            f"{MAX_SAMPLES:,}. Use --x1, --x2 and --samples instead of --balance."
+        )
+    return asking_for(layout, torch.repeat_interleave(missing))
+
+
+def requested(layout: Layout, args: argparse.Namespace) -> Labels:
+    if not args.balance:
+        return request(layout, args.x1, args.x2, args.samples or 100)
+    if (args.x1, args.x2, args.samples) != (None, None, None):
+        raise InputError("--balance chooses the pairs and counts. Drop --x1, --x2 and --samples.")
+    return balance(layout)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -344,7 +264,7 @@ def save_folder(folder: Path, split: Split, layout: Layout) -> None:
             values = layout.x1_names[split.x1[i]], layout.x2_names[split.x2[i]]
             row = {"file_name": f"{i:06}.png", **dict(zip(layout.attributes, values, strict=True))}
             save_png(folder / row["file_name"], image)
-            print(json.dumps(row), file=metadata)
+            print(json.dumps(row, ensure_ascii=False), file=metadata)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -352,20 +272,32 @@ def save_folder(folder: Path, split: Split, layout: Layout) -> None:
 
 
 def describe(dataset: Dataset) -> str:
+    """The count of each pair, what m(x1) finds in them, and what a user should know of that."""
     layout, train = dataset.layout, dataset.train
-    table = [["", *layout.x2_names]]
-    for name, counts in zip(layout.x1_names, layout.counts(train).tolist(), strict=True):
-        table.append([name, *map(str, counts)])
+    counts, majority = layout.counts(train), int(layout.is_majority(train).sum())
+    table = [["", *layout.x2_names, "m(x1)"]]
+    for name, row, usual in zip(layout.x1_names, counts.tolist(), layout.pairing, strict=True):
+        table.append([name, *map(str, row), layout.x2_names[usual]])
     width = 2 + max(len(cell) for row in table for cell in row)
-    majority = int(layout.is_majority(train).sum())
-    return "\n".join(
-        [
-            "Training images by {} (rows) and {} (columns)".format(*layout.attributes),
-            *("".join(cell.rjust(width) for cell in row) for row in table),
-            f"{majority} majority, {len(train) - majority} minority; "
-            f"{len(dataset.held_out)} balanced images held out",
-        ]
-    )
+    lines = [
+        "Training images by {} (rows) and {} (columns)".format(*layout.attributes),
+        *("".join(cell.rjust(width) for cell in row) for row in table),
+        f"{majority} majority, {len(train) - majority} minority; {len(dataset.held_out)} held out",
+    ]
+    if empty := [layout.name(x1, x2) for x1, x2 in (counts == 0).nonzero().tolist()]:
+        lines.append(
+            f"warning: no training image shows {', '.join(empty[:5])}"
+            + (f" or {len(empty) - 5} other pairs" if len(empty) > 5 else "")
+            + ". A model can only guess at such a pair."
+        )
+    # m(x1) should put right a good part of what the commonest x2, as a blind guess, gets wrong.
+    blind = int(counts.sum(0).max())
+    if majority - blind < 0.25 * (len(train) - blind):
+        lines.append(
+            "warning: {} and {} are hardly correlated. ".format(*layout.attributes)
+            + "An ordinary model (baselines.py --method naive) is likely to do better."
+        )
+    return "\n".join(lines)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -380,8 +312,10 @@ def main(argv: list[str] | None = None) -> None:
     # A row of random images for each x1, so that the minority is as rare as it is in training.
     rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(args.seed))
     shown = train[rows[rank_within(train.x1[rows]) < 30]]
+    cells = shown.images.new_zeros(dataset.layout.n1, 30, *shown.images.shape[1:])
+    cells[shown.x1, rank_within(shown.x1)] = shown.images
     args.out.mkdir(parents=True, exist_ok=True)
-    save_png(args.out / "train.png", make_grid(shown.images[shown.x1.argsort(stable=True)], 30))
+    save_png(args.out / "train.png", make_grid(cells.flatten(0, 1), 30))
     save_npz(args.out / "train.npz", train)
     print(f"Wrote train.png and train.npz in {args.out}")
 

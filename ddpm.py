@@ -39,12 +39,14 @@ T = 1000  # noise levels, numbered from 0
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a run's result. The defaults are the small preset, and every one is ours."""
+    """All that decides a run's result. The defaults are the small preset, and our choice."""
 
     method: str = "proregen"
     model: str = "ddpm"
     dataset: str = "cmnist"
     corr: float | str = 0.99
+    attributes: tuple[str, str] | None = None  # these two are for a folder of own images
+    size: int | None = None
     preset: str = "small"
     seed: int = 0
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
@@ -88,6 +90,12 @@ PRESETS = {
 }
 SAMPLING = ("sample_steps", "guidance")  # free to differ in --sample, and with these in --stage1:
 AFTER_STAGE1 = (*SAMPLING, "inject", "steps2", "batch2", "lr_res", "samples", "features")
+
+
+def preset(name: str, dataset: str) -> Settings:
+    s, wider = PRESETS[name], {"ccifar": 112, "celeba": 160}  # Table 11's 9.9M and 23M
+    return replace(s, width=wider.get(dataset, s.width)) if name == "paper" else s
+
 
 # ------------------------------------------------------------------------------------------------
 # m(x1) and γ (Eq. 2)
@@ -209,7 +217,7 @@ class Residual(nn.Module):
 
     def __init__(self, layout: Layout, s: Settings) -> None:
         super().__init__()
-        self.net, self.lr = UNet(layout, s, layout.n2), s.lr_res
+        self.net, self.lr = UNet(layout, s, layout.n2 + layout.n_extra), s.lr_res
         self.injections = nn.ModuleList(nn.Conv2d(w, w, 1) for w in self.net.widths if s.inject)
         for weight in self.injections.parameters():
             nn.init.zeros_(weight)  # ours, after ControlNet: at first they disturb nothing
@@ -234,7 +242,8 @@ class ProReGen(nn.Module):
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
         """Departure: stage I sees y_t itself. The paper's "majority version" is not in the data."""
         features = self.mjr.features(y_t, t, x, keep) if self.s.inject else []
-        return self.res(y_t, t, residual(self.m, x) * keep, features)
+        gamma = torch.cat([residual(self.m, x), x.extra], dim=1)  # m cannot predict end points
+        return self.res(y_t, t, gamma * keep, features)
 
     def sample(self, x: Labels) -> Tensor:
         is_minority = residual(self.m, x).any(dim=1)[:, None, None, None]
@@ -383,8 +392,8 @@ def load_checkpoint(run: Path) -> Checkpoint:
     return state
 
 
-def load_matching(run: Path, s: Settings, but: Collection[str] = ()) -> Checkpoint:
-    """A checkpoint to build on, provided that its settings are these."""
+def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
+    """A checkpoint to build on, provided that its settings and its images are these."""
     state = load_checkpoint(run)
     for name, there in state["settings"].items():
         if name not in but and there != getattr(s, name):
@@ -392,12 +401,14 @@ def load_matching(run: Path, s: Settings, but: Collection[str] = ()) -> Checkpoi
                 f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
                 "Match them, or name another folder."
             )
+    if Layout(**state["layout"]) != layout:
+        raise InputError(f"the images or labels have changed since {run}. Name another folder.")
     return state
 
 
-def load_stage1(run: Path, s: Settings) -> Checkpoint:
+def load_stage1(run: Path, s: Settings, layout: Layout) -> Checkpoint:
     """An earlier run's state, as it was when its stage I ended."""
-    state = load_matching(run, s, but=AFTER_STAGE1)
+    state = load_matching(run, s, layout, but=AFTER_STAGE1)
     if state["step"] < s.steps1:
         raise InputError(f"--stage1 {run} has not finished stage I. Resume that run first.")
     log = [row for row in state["log"] if row["stage"] == "I"]
@@ -408,10 +419,10 @@ def load_stage1(run: Path, s: Settings) -> Checkpoint:
 
 def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Namespace) -> None:
     """Train, or resume, and score. The model has ProReGen's two methods, stages and sample."""
+    dataset, run = data.for_training(args), args.out or default_folder(s)
     state: Checkpoint = {"weights": {}, "step": 0, "seconds": 0.0, "log": []}
     if args.stage1:
-        state = load_stage1(args.stage1, s)
-    dataset, run = data.from_arguments(args), args.out or default_folder(s)
+        state = load_stage1(args.stage1, s, dataset.layout)
     state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
     run.mkdir(parents=True, exist_ok=True)
     try:
@@ -420,7 +431,7 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
         raise InputError(f"another process is using {run}. Wait, or change --out.") from None
     with lock:
         if any((run / name).exists() for name in ("checkpoint.pt", "results.json", "samples.npz")):
-            state = load_matching(run, s)
+            state = load_matching(run, s, dataset.layout)
         if not (run / "results.json").exists():
             judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
             torch.manual_seed(s.seed)
@@ -485,8 +496,7 @@ def sample(models: Mapping[str, Callable[..., Any]], args: argparse.Namespace) -
     s = replace(s, **{k: v for k, v in vars(args).items() if v is not None and k in SAMPLING})
     if state["step"] < s.steps1 + s.steps2:
         raise InputError(f"{args.sample} has not finished training. Resume that run first.")
-    labels = data.request(layout, args.x1, args.x2, args.samples or 100)
-    out = data.empty_folder(args.out or Path("samples"))
+    labels, out = data.requested(layout, args), data.empty_folder(args.out or Path("samples"))
     model = models[method](layout, s).to(args.device, memory_format=torch.channels_last).eval()
     model.load_state_dict(state["weights"])
     data.save_folder(out, metrics.generate(model.sample, labels, args.seed, args.device), layout)
@@ -518,21 +528,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")
     add("--x2", help="with --sample: the value of x2 (default: each in turn)")
+    add("--balance", action="store_true", help="with --sample: draw what evens the set out")
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    if args.x1 is not None or args.x2 is not None:
-        raise InputError("--x1 and --x2 choose what --sample draws. Add --sample RUN.")
+    if args.x1 is not None or args.x2 is not None or args.balance:
+        raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
     given = {k: v for k, v in vars(args).items() if v is not None and hasattr(Settings, k)}
     if args.stage1:
         given.setdefault("steps1", load_checkpoint(args.stage1)["settings"]["steps1"])
-    return replace(PRESETS[args.preset], **given)
+    return replace(preset(args.preset, args.dataset), **given | data.chosen(args))
 
 
 def default_folder(s: Settings) -> Path:
     named = {k: getattr(s, k) for k in ("method", "model", "dataset", "corr", "preset")}
-    usual = replace(PRESETS[s.preset], **named, seed=s.seed)
-    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k)]
+    usual = replace(preset(s.preset, s.dataset), attributes=s.attributes, size=s.size, **named)
+    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k) and k != "seed"]
+    named["dataset"] = data.short_name(s.dataset, s.attributes, s.size)
     return Path("runs", "-".join([*map(str, named.values()), f"seed{s.seed}", *changed]))
 
 

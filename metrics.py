@@ -27,6 +27,7 @@ from torchvision.utils import make_grid
 
 import data
 from data import Dataset, InputError, Labels, Layout, Split
+from imagesets.base import rank_within
 
 Sampler = Callable[[Labels], Tensor]  # labels to images (N, C, H, W) in [-1, 1], from torch's RNG
 Scores = dict[str, Any]
@@ -35,6 +36,8 @@ FORMAT = 1  # of results.json
 FEATURES = ("oracle", "inception")
 K = 5  # neighbours, for density and coverage
 MAX_COMPARED = 1800  # images a side, except in the paper preset
+MIN_JUDGED = 5  # held-out images, below which the oracle's accuracy is not measured
+WEAK = 0.7  # an oracle that names less of some pair's real images is too weak to judge
 
 
 # ------------------------------------------------------------------------------------------------
@@ -89,23 +92,26 @@ def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, flo
 # ------------------------------------------------------------------------------------------------
 # The two networks that look at images
 
-ORACLE_STEPS = 2000
+DIGIT_SIZE = 28  # anything larger is taken for photos, which need a deeper oracle for longer
 ORACLE_VERSION = 1  # part of the cache's name: raise it when the network or its training changes
 INCEPTION_URL = "https://huggingface.co/timm/inception_v3.tv_in1k/resolve/main/pytorch_model.bin"
 INCEPTION_SHA256 = "57b4617f0db3d63c76f6cb62a7e0f3719470b28e5f50a0256f51b3717796ea38"
 
 
 class Oracle(nn.Module):
-    """Names both attributes. Its data is balanced, so neither can stand in for the other."""
+    """Names both attributes. It meets each pair equally often, so neither gives away the other."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for c_in, c_out, kernel in (layout.channels, 32, 5), (32, 64, 3), (64, 128, 3):
-            conv = nn.Conv2d(c_in, c_out, kernel, stride=2, padding=kernel // 2, bias=False)
-            layers += [conv, nn.BatchNorm2d(c_out), nn.ReLU()]
-        flat = 128 * math.ceil(layout.size / 8) ** 2
-        self.features = nn.Sequential(*layers, nn.Flatten(), nn.Linear(flat, 128), nn.ReLU())
+        convs = [(32, 5, 2), (64, 3, 2), (128, 3, 2)]  # channels, kernel and stride: to 4 × 4
+        if layout.size > DIGIT_SIZE:  # at 32 pixels the first keeps them all, to tell noises apart
+            convs = [(32, 3, layout.size // 32), (64, 3, 2), (64, 3, 1), (128, 3, 2), (128, 3, 2)]
+        c_in = layout.channels
+        for c_out, kernel, stride in convs:
+            conv = nn.Conv2d(c_in, c_out, kernel, stride, padding=kernel // 2, bias=False)
+            layers, c_in = [*layers, conv, nn.BatchNorm2d(c_out), nn.ReLU()], c_out
+        self.features = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 16, 128), nn.ReLU())
         self.x1, self.x2 = nn.Linear(128, layout.n1), nn.Linear(128, layout.n2)
 
     def forward(self, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,14 +119,21 @@ class Oracle(nn.Module):
         return self.x1(features), self.x2(features)
 
 
+def oracle_steps(dataset: Dataset) -> int:
+    photos = min(len(dataset.oracle_train) // 5 + 50, 6000)  # about a dozen passes
+    return photos if dataset.layout.size > DIGIT_SIZE else 2000
+
+
 def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
     print("Training the oracle, once for this dataset", flush=True)
     torch.manual_seed(0)
     oracle, train = Oracle(dataset.layout).to(device), dataset.oracle_train.to(device)
+    steps, chance = oracle_steps(dataset), 1 / dataset.layout.counts(train)[train.x1, train.x2]
+    is_even = bool(chance.min() == chance.max())
     optimiser = torch.optim.AdamW(oracle.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=ORACLE_STEPS)
-    for _ in range(ORACLE_STEPS):
-        batch = train.draw(64)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=steps)
+    for _ in range(steps):
+        batch = train.draw(64) if is_even else train[chance.multinomial(64, replacement=True)]
         shifted = batch.images.roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))
         logits1, logits2 = oracle(data.to_float(shifted))
         optimiser.zero_grad()
@@ -155,8 +168,10 @@ def load_inception(data_dir: Path) -> nn.Module:
 
 def cached(path: Path, sources: list[Tensor], make: Callable[[], Any]) -> Any:
     """make(), stored beside `path` under a hash of the tensors that it depends on."""
-    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in sources)).hexdigest()
-    path = path.with_name(f"{path.name}-{digest[:16]}.pt")
+    digest = hashlib.sha256()
+    for block in (block for tensor in sources for block in tensor.split(1024)):
+        digest.update(block.numpy().tobytes())
+    path = path.with_name(f"{path.name}-{digest.hexdigest()[:16]}.pt")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # of runs that start together, one does the work
         if not path.exists():
@@ -170,7 +185,7 @@ def cached(path: Path, sources: list[Tensor], make: Callable[[], Any]) -> Any:
 
 def load_oracle(dataset: Dataset, data_dir: Path, device: torch.device) -> Oracle:
     train, oracle = dataset.oracle_train, Oracle(dataset.layout)
-    path = data_dir / "cache" / f"oracle{ORACLE_VERSION}-{ORACLE_STEPS}"
+    path = data_dir / "cache" / f"oracle{ORACLE_VERSION}-{oracle_steps(dataset)}"
     sources = [train.images, train.x1, train.x2]
     oracle.load_state_dict(cached(path, sources, lambda: train_oracle(dataset, device)))
     return oracle.to(device).eval()
@@ -208,9 +223,12 @@ class Judge:
             raise InputError(f"unknown features {features!r}. Choose from: {', '.join(FEATURES)}.")
         self.dataset, self.layout = dataset, dataset.layout
         self.data_dir, self.device = data_dir, device
-        self.features, self.compare_all = features, preset == "paper"
+        is_even = len(self.layout.counts(dataset.held_out).unique()) == 1
+        self.features, self.compare_all = features, preset == "paper" and is_even
         self.inception = load_inception(data_dir).to(device) if features == "inception" else None
         self.oracle = load_oracle(dataset, data_dir, device)
+        self.worst = self.worst_pair()
+        print(describe_oracle(self.worst), flush=True)
 
     @torch.no_grad()
     def oracle_features(self, images: Tensor) -> Tensor:
@@ -238,9 +256,20 @@ class Judge:
             for prefix, right in (("", right1 & right2), ("x1_", right1), ("x2_", right2))
         } | {"n_judged": len(split)}
 
+    def worst_pair(self) -> Scores:
+        """The pair whose held-out images the oracle names worst, of those that have enough."""
+        held_out, counts = self.dataset.held_out, self.layout.counts(self.dataset.held_out)
+        pairs = [
+            self.correctness(held_out[(held_out.x1 == x1) & (held_out.x2 == x2)])
+            | {"pair": self.layout.name(x1, x2)}
+            for x1, x2 in (counts >= MIN_JUDGED).nonzero().tolist()
+        ]
+        worst = min(pairs, key=lambda pair: pair["correctness"], default={"correctness": None})
+        return worst | {"pairs_not_measured": counts.numel() - len(pairs)}
+
     def first(self, split: Split, counts: Tensor) -> Split:
         """Up to counts[x1, x2] images of each pair."""
-        return split[data.rank_within(self.layout.pair(split)) < counts[split.x1, split.x2]]
+        return split[rank_within(self.layout.pair(split)) < counts[split.x1, split.x2]]
 
     def distances(self, real: Split, fake: Split, keep: bool = False) -> Scores:
         frechet = density = coverage = None  # not measured
@@ -264,15 +293,33 @@ class Judge:
         # What a perfect generator would score: as many other real images in the samples' place.
         perfect = self.first(self.dataset.oracle_train, counts)
         scores["real"] = self.correctness(real) | self.distances(reference, perfect, keep=True)
+        if len(real) < MIN_JUDGED:
+            scores["real"] |= dict.fromkeys(("correctness", "x1_correctness", "x2_correctness"))
         return scores
 
     def score(self, samples: Split) -> Scores:
         majority = self.layout.is_majority(samples)
         return {
             "features": self.features,
+            "source": self.layout.source,
+            "oracle_worst": self.worst,
             "majority": self.score_group(samples[majority]),
             "minority": self.score_group(samples[~majority]),
         }
+
+
+def describe_oracle(worst: Scores) -> str:
+    if worst["correctness"] is None:
+        return (
+            f"warning: the oracle's accuracy is not measured, since no pair has {MIN_JUDGED} "
+            "held-out images. Trust grid.png over the scores."
+        )
+    text = "The oracle's worst pair is {pair}: {correctness:.3f} of {n_judged} held-out images."
+    if worst["pairs_not_measured"]:
+        text += " Pairs with too few of them are not measured: {pairs_not_measured}."
+    if worst["correctness"] < WEAK:
+        text += "\nwarning: that is too weak to judge. Trust grid.png over the scores."
+    return text.format(**worst)
 
 
 def table(results: Scores) -> str:
@@ -287,7 +334,7 @@ def table(results: Scores) -> str:
         for name, row in (group, results[group]), ("  real images", results[group]["real"]):
             cells = ["-" if row[key] is None else f"{row[key]:.3f}" for key in keys]
             cells += [str(row["n_judged"]), f"{row['n_generated']}:{row['n_real']}"]
-            note = "  (too few to compare)" if row["frechet"] is None else ""
+            note = "  (- is not measured: too few images)" if row["frechet"] is None else ""
             lines.append(f"{name:18}" + "".join(f" {cell:>9}" for cell in cells) + note)
     return "\n".join(lines)
 
@@ -310,12 +357,8 @@ def generate(sampler: Sampler, labels: Labels, seed: int, device: torch.device) 
 
 
 def every_pair(dataset: Dataset, times: int) -> Labels:
-    """Each pair so many times, with the extra conditioning of its held-out images in turn."""
-    layout, held_out = dataset.layout, dataset.held_out
-    pair = layout.pair(held_out)
-    of_pair = [(pair == p).nonzero()[:, 0] for p in range(layout.n1 * layout.n2)]
-    rows = torch.cat([rows[torch.arange(times) % len(rows)] for rows in of_pair])
-    return Labels(held_out.x1, held_out.x2, held_out.extra)[rows]
+    layout = dataset.layout
+    return data.asking_for(layout, torch.arange(layout.n1 * layout.n2).repeat_interleave(times))
 
 
 def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.device) -> Tensor:
@@ -405,13 +448,16 @@ def main(argv: list[str] | None = None) -> None:
     results: Scores = {"features": "inception" if args.preset == "paper" else "oracle"}
     if args.source.is_dir():  # a run knows its own data
         path, results = args.source / "samples.npz", load_results(args.source)
-        own = {key: results["settings"][key] for key in ("dataset", "corr", "preset", "seed")}
+        keys = ("dataset", "corr", "attributes", "size", "preset", "seed")
+        own = {key: results["settings"].get(key) for key in keys}
         parser.set_defaults(**own)
         args = parser.parse_args(argv)
         if any(getattr(args, key) != value for key, value in own.items()):
             raise InputError(f"{args.source} was trained with {own}. Leave those flags out.")
     features = args.features or results["features"]
     dataset = data.from_arguments(args)
+    if results.get("source", dataset.layout.source) != dataset.layout.source:
+        raise InputError(f"the images or labels have changed since {args.source}. Restore them.")
     samples = data.load_npz(path, dataset.layout)
     results |= Judge(dataset, args.data_dir, args.device, features, args.preset).score(samples)
     print(table(results))

@@ -37,10 +37,14 @@ choose_preset() {
   echo "Found ${found[1]}. Using the $preset preset."
 }
 
-# ProReGen and its two baselines, for one family ($1) with the flags that follow.
-with_baselines() {
+# ProReGen and its baselines, for one family ($1) with the flags that follow.
+with_naive() {
   echo "$python $1.py ${*:2}"
   echo "$python baselines.py --method naive --model $*"
+}
+
+with_baselines() {
+  with_naive "$@"
   echo "$python baselines.py --method reweight --model $*"
 }
 
@@ -56,6 +60,12 @@ experiments() {
   local same="$cmnist --corr 0.99 --seed 0" run="ddpm-cmnist-0.99-$preset-seed0"
   echo "$python ddpm.py $same --no-inject --stage1 runs/proregen-$run"
   echo "$python baselines.py --method naive --model ddpm $same --guidance 2 --stage1 runs/naive-$run"
+
+  for family in gan vae; do
+    with_naive $family "--dataset mnistcorr --preset $preset --corr 0.99 --seed 0"
+  done
+  with_naive gan "--dataset ccifar --preset $preset --corr 0.8 --seed 0"
+  with_naive ddpm "--dataset ccifar --preset $preset --corr 0.99 --seed 0"
 }
 
 case ${1:-all} in

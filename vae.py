@@ -37,18 +37,21 @@ from data import InputError, Labels, Layout, Split
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a run's result. The defaults are the small preset, and every one is ours."""
+    """All that decides a run's result. The defaults are the small preset, and our choice."""
 
     method: str = "proregen"
     model: str = "vae"
     dataset: str = "cmnist"
     corr: float | str = 0.99
+    attributes: tuple[str, str] | None = None  # these two are for a folder of own images
+    size: int | None = None
     preset: str = "small"
     seed: int = 0
     latent: int = 16  # length of z
     width: int = 32  # channels of the layer next to the image; they double with each step away
     hidden: int = 256  # of the encoder's fully connected layer
     beta: float = 1.0  # the weight of the KL term in Eq. 3
+    head: int = 7  # the table in appendix D that the heads follow
     steps1: int = 6000
     steps2: int = 1500
     batch1: int = 64
@@ -78,6 +81,13 @@ PRESETS = {
     ),
 }
 AFTER_STAGE1 = ("steps2", "batch2", "lr_res", "samples", "features")  # free to differ in --stage1
+
+
+def preset(name: str, dataset: str) -> Settings:
+    s, head = PRESETS[name], {"mnistcorr": 8, "ccifar": 10, "celeba": 10}.get(dataset, 7)
+    is_slow = head != 7 and name != "paper"  # the larger heads cost a CPU several times as much
+    return replace(s, head=head, steps2=s.steps2 // 2 if is_slow else s.steps2)
+
 
 # ------------------------------------------------------------------------------------------------
 # m(x1) and γ (Eq. 2)
@@ -175,19 +185,34 @@ class Backbone(VAE):
 
 
 class Head(nn.Module):
-    """Table 7: an image and γ in, an image of the same size out."""
+    """Tables 7, 8 and 10: an image and γ in, an image of the same size out."""
 
-    def __init__(self, layout: Layout, widths: tuple[int, ...]) -> None:
+    def __init__(self, layout: Layout, table: int, widths: tuple[int, ...]) -> None:
         super().__init__()
-        self.layers = nn.Sequential()
-        for c_in, c_out in pairwise([layout.channels + layout.n2, *widths]):
-            self.layers.extend([nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(8, c_out), nn.ReLU()])
-        self.layers.append(nn.Conv2d(widths[-1], layout.channels, 3, 1, 1))
+        self.layout, self.blocks, self.skips = layout, nn.ModuleList(), nn.ModuleList()
+        for c_in, c_out in pairwise([layout.channels, *widths]):
+            n_c = layout.n2 + layout.n1 if table == 10 else 0 if self.blocks else layout.n2
+            layers: list[nn.Module] = [nn.Conv2d(c_in + n_c, c_out, 3, 1, 1)]
+            if table != 8:
+                layers += [nn.GroupNorm(8, c_out), nn.ReLU()]
+            elif self.blocks:
+                layers += [nn.ReLU(), nn.Conv2d(c_out, c_out, 3, 1, 1)]
+            if table == 10:
+                layers += [nn.Conv2d(c_out, c_out, 3, 1, 1), nn.GroupNorm(8, c_out)]
+            self.blocks.append(nn.Sequential(*layers))
+            if table == 10:
+                self.skips.append(nn.Conv2d(c_in, c_out, 1))
+        self.last = nn.Conv2d(widths[-1], layout.channels, 3, 1, 1)
 
-    def forward(self, y: Tensor, gamma: Tensor) -> Tensor:
-        planes = gamma[:, :, None, None].expand(-1, -1, *y.shape[2:])  # (B, n2, H, W)
+    def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
+        # Table 10's residual blocks each get γ and x1. Otherwise the first block gets γ alone.
+        c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1) if self.skips else gamma
+        planes = c[:, :, None, None] * self.layout.reach(x)  # (B, n_c, H, W)
+        for i, block in enumerate(self.blocks):
+            out = block(torch.cat([h, planes], dim=1) if self.skips or i == 0 else h)
+            h = out + self.skips[i](h) if self.skips else out
         # Ours: tanh keeps what E_res hands on within the range that the frozen E_mjr knows.
-        return self.layers(torch.cat([y, planes], dim=1)).tanh()
+        return self.last(h).tanh()
 
 
 class ProReGen(nn.Module):
@@ -200,20 +225,21 @@ class ProReGen(nn.Module):
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        self.res = VAE(Head(layout, (64, 32)), Head(layout, (32, 64)), s.lr_res)
+        widths = (64, 64, 64) if s.head == 8 else (64, 32)
+        self.res = VAE(Head(layout, s.head, widths), Head(layout, s.head, widths[::-1]), s.lr_res)
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
         """Eq. 4. Departure: G_res takes the backbone's image after its tanh, not before."""
-        return self.res.G(self.mjr.decode(z, x), residual(self.m, x))
+        return self.res.G(self.mjr.decode(z, x), residual(self.m, x), x)
 
     def encode(self, y: Tensor, x: Labels) -> Tensor:
         """Eq. 4: E_res turns a minority image into one that the frozen E_mjr can encode."""
-        return self.mjr.encode(self.res.E(y, residual(self.m, x)), x)
+        return self.mjr.encode(self.res.E(y, residual(self.m, x), x), x)
 
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
-        return torch.where(is_minority, self.res.G(y_mjr, gamma), y_mjr)
+        return torch.where(is_minority, self.res.G(y_mjr, gamma, x), y_mjr)
 
     def stages(self, train: Split) -> list["Stage"]:
         """Fit m, and lay out the training. The images move to the device once, and stay."""
@@ -335,8 +361,8 @@ def load_checkpoint(run: Path) -> Checkpoint:
     return state
 
 
-def load_matching(run: Path, s: Settings, but: Collection[str] = ()) -> Checkpoint:
-    """A checkpoint to build on, provided that its settings are these."""
+def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
+    """A checkpoint to build on, provided that its settings and its images are these."""
     state = load_checkpoint(run)
     for name, there in state["settings"].items():
         if name not in but and there != getattr(s, name):
@@ -344,12 +370,14 @@ def load_matching(run: Path, s: Settings, but: Collection[str] = ()) -> Checkpoi
                 f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
                 "Match them, or name another folder."
             )
+    if Layout(**state["layout"]) != layout:
+        raise InputError(f"the images or labels have changed since {run}. Name another folder.")
     return state
 
 
-def load_stage1(run: Path, s: Settings) -> Checkpoint:
+def load_stage1(run: Path, s: Settings, layout: Layout) -> Checkpoint:
     """An earlier run's state, as it was when its stage I ended."""
-    state = load_matching(run, s, but=AFTER_STAGE1)
+    state = load_matching(run, s, layout, but=AFTER_STAGE1)
     if state["step"] < s.steps1:
         raise InputError(f"--stage1 {run} has not finished stage I. Resume that run first.")
     log = [row for row in state["log"] if row["stage"] == "I"]
@@ -360,10 +388,10 @@ def load_stage1(run: Path, s: Settings) -> Checkpoint:
 
 def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Namespace) -> None:
     """Train, or resume, and score. The model has ProReGen's two methods, stages and sample."""
+    dataset, run = data.for_training(args), args.out or default_folder(s)
     state: Checkpoint = {"weights": {}, "step": 0, "seconds": 0.0, "log": []}
     if args.stage1:
-        state = load_stage1(args.stage1, s)
-    dataset, run = data.from_arguments(args), args.out or default_folder(s)
+        state = load_stage1(args.stage1, s, dataset.layout)
     state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
     run.mkdir(parents=True, exist_ok=True)
     try:
@@ -372,7 +400,7 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
         raise InputError(f"another process is using {run}. Wait, or change --out.") from None
     with lock:
         if any((run / name).exists() for name in ("checkpoint.pt", "results.json", "samples.npz")):
-            state = load_matching(run, s)
+            state = load_matching(run, s, dataset.layout)
         if not (run / "results.json").exists():
             judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
             torch.manual_seed(s.seed)
@@ -399,8 +427,7 @@ def sample(models: Mapping[str, Callable[..., Any]], args: argparse.Namespace) -
     s, layout = Settings(**state["settings"]), Layout(**state["layout"])
     if state["step"] < s.steps1 + s.steps2:
         raise InputError(f"{args.sample} has not finished training. Resume that run first.")
-    labels = data.request(layout, args.x1, args.x2, args.samples or 100)
-    out = data.empty_folder(args.out or Path("samples"))
+    labels, out = data.requested(layout, args), data.empty_folder(args.out or Path("samples"))
     model = models[method](layout, s).to(args.device, memory_format=torch.channels_last).eval()
     model.load_state_dict(state["weights"])
     data.save_folder(out, metrics.generate(model.sample, labels, args.seed, args.device), layout)
@@ -423,21 +450,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")
     add("--x2", help="with --sample: the value of x2 (default: each in turn)")
+    add("--balance", action="store_true", help="with --sample: draw what evens the set out")
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    if args.x1 is not None or args.x2 is not None:
-        raise InputError("--x1 and --x2 choose what --sample draws. Add --sample RUN.")
+    if args.x1 is not None or args.x2 is not None or args.balance:
+        raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
     given = {k: v for k, v in vars(args).items() if v is not None and hasattr(Settings, k)}
     if args.stage1:
         given.setdefault("steps1", load_checkpoint(args.stage1)["settings"]["steps1"])
-    return replace(PRESETS[args.preset], **given)
+    return replace(preset(args.preset, args.dataset), **given | data.chosen(args))
 
 
 def default_folder(s: Settings) -> Path:
     named = {k: getattr(s, k) for k in ("method", "model", "dataset", "corr", "preset")}
-    usual = replace(PRESETS[s.preset], **named, seed=s.seed)
-    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k)]
+    usual = replace(preset(s.preset, s.dataset), attributes=s.attributes, size=s.size, **named)
+    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k) and k != "seed"]
+    named["dataset"] = data.short_name(s.dataset, s.attributes, s.size)
     return Path("runs", "-".join([*map(str, named.values()), f"seed{s.seed}", *changed]))
 
 

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 import data
+from imagesets import cmnist, mnist
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def full_size(monkeypatch):
     def part(n):
         return torch.full((n, 1, 1), 255, dtype=torch.uint8), torch.arange(n) % 10
 
-    monkeypatch.setattr(data, "mnist", lambda folder: (part(60_000), part(10_000)))
+    monkeypatch.setattr(mnist, "mnist", lambda folder: (part(60_000), part(10_000)))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_balanced_sets_have_every_pair_equally_often(full_size):
 
 def test_colours_follow_the_palette_with_the_stated_spread(full_size):
     train = data.load("cmnist", 0.95).train
-    error = (train.images[:, :, 0, 0] + 0.5) / 255 - torch.tensor(data.PALETTE)[train.x2]
+    error = (train.images[:, :, 0, 0] + 0.5) / 255 - torch.tensor(cmnist.PALETTE)[train.x2]
     assert error.mean().abs() < 1e-3
     assert error.std() == pytest.approx(0.005, rel=0.1)
 
@@ -60,7 +61,9 @@ def test_the_seed_draws_the_training_set_and_nothing_else(digits):
 
 
 def test_no_held_out_digit_is_trained_on():
-    train, held = ({image.numpy().tobytes() for image in grey} for grey, _ in data.bundled_digits())
+    train, held = (
+        {image.numpy().tobytes() for image in grey} for grey, _ in mnist.bundled_digits()
+    )
     assert (len(train), len(held), len(train & held)) == (4000, 1000, 0)
 
 

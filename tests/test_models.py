@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import baselines
+import data
+import metrics
 from data import Labels, Layout, Split
 
 
-def build(family, method, layout):
+def build(family, method, layout, dataset="cmnist"):
     make = {"proregen": family.ProReGen, **baselines.METHODS}[method]
-    return make(layout, replace(family.PRESETS["demo"], method=method))
+    return make(layout, replace(family.preset("demo", dataset), method=method))
 
 
 def test_gamma_is_zero_exactly_on_the_majority(family, digits):
@@ -47,14 +49,51 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, digits, metho
     assert model.eval().sample(digits.held_out[:2].to("meta")).is_meta
 
 
-@pytest.mark.parametrize("channels, size", [(1, 28), (3, 32), (3, 64)])
-def test_the_networks_follow_the_layout(family, channels, size):
-    layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), channels, size)
+SHAPES = {"mnistcorr": (1, 28, 4), "ccifar": (3, 32, 0), "celeba": (3, 64, 0), "own": (3, 32, 0)}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("method", ["proregen", "naive"])
+@pytest.mark.parametrize("dataset", SHAPES)
+def test_the_networks_follow_the_dataset(family, dataset, method, device):
+    channels, size, n_extra = SHAPES[dataset]
+    layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), channels, size, n_extra)
     images = torch.randint(256, (6, channels, size, size), dtype=torch.uint8)
-    train = Split(torch.arange(6) % 3, torch.arange(6) % 2, torch.empty(6, 0), images)
-    model = build(family, "proregen", layout)
+    train = Split(**vars(data.asking_for(layout, torch.arange(6))), images=images)
+    model = build(family, method, layout, dataset).to(device)
     for stage in model.stages(train):
         losses = family.train_step(stage, family.begin(stage), 0, model.s)
-        assert all(loss.isfinite() for loss in losses.values())
-    y = model.eval().sample(train)
-    assert y.shape == images.shape and y.abs().max() <= 1
+        assert all(loss.is_meta or loss.isfinite() for loss in losses.values())
+    y = model.eval().sample(train.to(device))
+    assert y.shape == images.shape and (y.is_meta or y.abs().max() <= 1)
+
+
+@pytest.mark.parametrize("method", ["proregen", "naive"])
+def test_a_zigzags_end_points_reach_the_sample(family, method):
+    dataset = data.load("mnistcorr", demo=True)
+    model = build(family, method, dataset.layout, "mnistcorr").eval()
+    model.stages(dataset.train)
+    asked = data.request(dataset.layout, "even", "zigzag", 2)
+    first, again, second = (
+        metrics.generate(model.sample, asked[i : i + 1], 0, "cpu").images for i in (0, 0, 1)
+    )
+    assert torch.equal(first, again) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "script, dataset, n, part, expected, rel",
+    [
+        ("vae", "mnistcorr", 2, "res", 300_200, 1e-3),
+        ("gan", "mnistcorr", 2, "res", 133_600, 1e-3),
+        ("gan", "ccifar", 5, "res", 157_200, 1e-3),
+        ("ddpm", "ccifar", 5, "mjr", 9.9e6, 0.1),
+        ("ddpm", "celeba", 2, "mjr", 23e6, 0.1),
+    ],
+)
+def test_the_paper_presets_have_table_11s_sizes(script, dataset, n, part, expected, rel):
+    family, names = baselines.FAMILIES[script], tuple("abcde"[:n])
+    layout = Layout(("a", "b"), names, names, tuple(range(n)), *SHAPES[dataset])
+    with torch.device("meta"):
+        net = getattr(family.ProReGen(layout, family.preset("paper", dataset)), part)
+    size = sum(w.numel() for name, w in net.named_parameters() if "G_ema" not in name)
+    assert size == pytest.approx(expected, rel=rel)

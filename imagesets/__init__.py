@@ -1,0 +1,1 @@
+"""One module for each dataset. The scripts reach them through data.py."""

@@ -1,0 +1,257 @@
+"""A folder of the user's images: its label file, its pictures, and a run from end to end."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import baselines
+import data
+import gan
+import metrics
+from data import InputError
+from imagesets import label_file, pictures
+
+# Two species share one usual background, and no owl is on snow.
+PAIRS = {
+    ("cat", "forêt"): 30,
+    ("cat", "snow"): 5,
+    ("fox", "forêt"): 2,
+    ("fox", "snow"): 25,
+    ("owl", "forêt"): 10,
+}
+FLAGS = ["--dataset", "photos", "--attributes", "species", "background"]
+LABELS = Path("photos/metadata.csv")
+
+
+@pytest.fixture(autouse=True)
+def photos(isolated, monkeypatch):
+    Path("photos/img").mkdir(parents=True)
+    lines = ["file_name,species,background"]
+    for i, pair in enumerate(pair for pair, n in PAIRS.items() for _ in range(n)):
+        colour = (100 * "cfo".index(pair[0][0]), 200 * (pair[1] == "snow"), i)
+        Image.new("RGB", (8, 6), colour).save(f"photos/img/{i}.png")
+        lines.append(",".join([f"img/{i}.png", *pair]))
+    LABELS.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 20)
+
+
+def load(folder="photos", corr="natural", **more):
+    return data.load(folder, corr, attributes=("species", "background"), **more)
+
+
+def rewrite(change):
+    text = change(LABELS.read_text(encoding="utf-8"))
+    LABELS.write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def add_split(text, held):
+    header, *rows = text.splitlines()
+    rows = [f"{row},{'Test' if i in held else 'train'}" for i, row in enumerate(rows)]
+    return "\n".join([f"{header},split", *rows])
+
+
+def assert_same(a, b):
+    assert a.layout == b.layout
+    for part in "train", "held_out":
+        for name, column in vars(getattr(a, part)).items():
+            assert torch.equal(column, getattr(getattr(b, part), name))
+
+
+def test_names_pairing_and_a_fifth_of_each_pair_held_out():
+    dataset = load(size=64)
+    layout, train = dataset.layout, dataset.train
+    assert (layout.x1_names, layout.x2_names) == (("cat", "fox", "owl"), ("forêt", "snow"))
+    assert layout.pairing == (0, 1, 0) and train.images.shape[1:] == (3, 64, 64)
+    assert layout.counts(train).tolist() == [[24, 4], [2, 20], [8, 0]]
+    assert layout.counts(dataset.held_out).tolist() == [[6, 1], [0, 5], [2, 0]]
+    assert torch.equal(train.images[:, :2, 0, 0], torch.stack([100 * train.x1, 200 * train.x2], 1))
+    text = data.describe(dataset)
+    assert "no training image shows (owl, snow)" in text and "hardly" not in text
+
+
+def test_a_split_column_is_respected():
+    rewrite(lambda text: add_split(text, held={0, 31}))
+    assert sorted(load().held_out.images[:, 2, 0, 0].tolist()) == [0, 31]
+
+
+def test_corr_thins_the_set_and_cannot_weaken_it():
+    for corr, table in (0.945, [[24, 2], [1, 20], [8, 0]]), ("balanced", [[2, 2], [2, 2], [2, 0]]):
+        dataset = load(corr=corr)
+        assert dataset.layout.counts(dataset.train).tolist() == table
+    assert "hardly correlated" in data.describe(dataset)
+    with pytest.raises(InputError, match="89.66% of the images already"):
+        load(corr=0.8)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: "\ufeff" + t.replace("\n", "\r\n"),
+        lambda t: t.replace("\n", "\r"),
+        lambda t: "sep=;\n" + t.replace(",", ";"),
+        lambda t: t.replace(",", "\t"),
+        lambda t: "My photos, 2026\n\n" + t.replace("\n", "\n\n,,\n"),
+        lambda t: t.replace(",", " \u00a0, ").replace("\n", " ,\n"),
+        lambda t: unicodedata.normalize("NFD", t[:300]) + t[300:],
+        lambda t: t.replace("file_name,species", "File_Name,SPECIES"),
+        lambda t: t.replace("img/", ".\\img\\"),
+        lambda t: "\n".join('"' + line.replace(",", '", "') + '"' for line in t.splitlines()),
+        lambda t: "\n".join([t.splitlines()[0], *t.splitlines()[:0:-1]]),
+    ],
+)
+def test_a_label_file_as_people_save_it_gives_the_same_dataset(change):
+    clean = load()
+    rewrite(change)
+    assert_same(load(), clean)
+
+
+def test_json_lines_give_the_same_dataset():
+    clean = load()
+    header, *rows = (line.split(",") for line in LABELS.read_text(encoding="utf-8").splitlines())
+    path = LABELS.with_suffix(".jsonl")
+    path.write_text("\n\n".join(json.dumps(dict(zip(header, row, strict=True))) for row in rows))
+    with pytest.raises(InputError, match="2 label files"):
+        load()
+    LABELS.unlink()
+    assert_same(load(), clean)
+    for line, cause in ("[1]", "not a JSON object"), ('{"species": null}', "species is empty"):
+        path.write_text(f"\n{line}")
+        with pytest.raises(InputError, match=f"row 2: {cause}"):
+            load()
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda t: t.replace("img/3.", "img/lost."), "row 5: img/lost.png is missing"),
+        (lambda t: t.replace("img/3.png", "metadata.csv"), "row 5: metadata.csv is unreadable"),
+        (lambda t: t.replace("/3.png,cat", "/3.png, "), "row 5: species is empty"),
+        (lambda t: t.replace("/3.png,cat", "/3.png,Cat"), "row 5: .*'Cat', and 'cat' in row 2"),
+        (lambda t: t.replace("/3.png,cat", "/3.png,cat,wild"), "row 5: more cells"),
+        (lambda t: t.replace("/3.png,cat", '/3.png,"cat'), "row 5: .*quotes"),
+        (lambda t: t.replace("img/3.", "img/../img/2."), "row 5: .* is in row 4 too"),
+        (lambda t: t.replace("img/3.", "../3."), "row 5: ../3.png is outside"),
+        (lambda t: t.replace("img/3.", f"{Path.cwd()}/3."), "row 5: .* is outside"),
+        (lambda t: t.replace("species", "kind"), "0 columns are called 'species'.*kind"),
+        (lambda t: t.replace("background", "background,Species"), "2 columns are called"),
+        (lambda t: t.replace("file_name", "path"), "no file_name column"),
+        (lambda t: t.replace("snow", "forêt"), "background is 'forêt' in every row"),
+        (lambda t: t + "".join(f"\n{i}.png,{i},snow" for i in range(2000)), "2,003 values"),
+        (lambda t: t.splitlines()[0], "from 1 to 200,000 images"),
+        (lambda t: t.encode("cp1252"), "row 2: not UTF-8"),
+        (lambda t: add_split(t, held=range(62, 72)), "no 'owl' row has the split train"),
+        (lambda t: add_split(t, held={3}).replace("Test", "tset"), "row 5: split is 'tset'"),
+    ],
+)
+def test_a_broken_label_file_is_refused_with_file_row_and_cause(change, cause):
+    rewrite(change)
+    with pytest.raises(InputError, match=f"metadata.csv.*{cause}"):
+        load()
+
+
+@pytest.mark.parametrize(
+    "module, limit, cause",
+    [(label_file, "MAX_IMAGES", "1 to 47 images"), (pictures, "MAX_PIXELS", "row 2: .* 47 pixels")],
+)
+def test_a_limit_is_enforced_before_any_image_is_decoded(monkeypatch, module, limit, cause):
+    monkeypatch.setattr(module, limit, 47)
+    monkeypatch.setattr(pictures, "square", None)
+    with pytest.raises(InputError, match=cause):
+        load()
+
+
+def read(image, name, **options):
+    image.save(name, **options)
+    return pictures.read_all({Path(name): name}, 32)[0].permute(1, 2, 0).numpy().astype(int)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "I;16B", "I"])
+def test_every_image_mode_gives_the_same_pixels(mode):
+    ramp = np.tile(np.arange(32, dtype=np.uint8) * 8, (32, 1))
+    if mode.startswith("I"):
+        wide = (ramp.astype(int) * 257).astype({"I;16": "<u2", "I;16B": ">u2", "I": "i4"}[mode])
+        image = Image.frombytes(mode, (32, 32), wide.tobytes())
+    else:
+        image = Image.fromarray(ramp).convert(mode)
+    assert (read(image, "a.tiff") == ramp[:, :, None]).all()
+
+
+def test_transparency_becomes_white():
+    assert (read(Image.new("RGBA", (9, 9), (9, 9, 9, 0)), "a.png") == 255).all()
+    assert (read(Image.new("P", (9, 9)), "a.png", transparency=0) == 255).all()
+
+
+def test_a_photo_is_turned_upright_and_cropped_to_its_centre():
+    upright = Image.new("L", (400, 800), 255)  # white ends, which the crop removes
+    upright.paste(0, (0, 150, 400, 400))
+    upright.paste(100, (0, 400, 400, 650))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the viewer has to turn it clockwise
+    pixels = read(upright.rotate(90, expand=True), "a.jpg", exif=exif)
+    assert abs(pixels[:12]).max() < 4 and abs(pixels[20:] - 100).max() < 4
+
+
+def test_a_run_is_scored_where_it_can_be_and_balance_evens_the_set_out(family, capsys):
+    family.main([*FLAGS, "--preset", "demo", "--device", "cpu"])
+    (run,) = Path("runs").iterdir()
+    results, shown = metrics.load_results(run), capsys.readouterr().out
+    assert shown.index("m(x1)") < shown.index("worst pair") < shown.index("stage I ")
+    assert results["majority"]["frechet"] > 0 and results["oracle_worst"]["pairs_not_measured"] == 4
+    assert results["minority"]["frechet"] is results["minority"]["real"]["correctness"] is None
+    metrics.main([str(run), "--device", "cpu"])
+    assert json.loads((run / "results-oracle.json").read_text())["minority"] == results["minority"]
+
+    family.main(["--sample", str(run), "--balance", "--out", "more"])
+    more = load("more")
+    added = more.layout.counts(more.train) + more.layout.counts(more.held_out)
+    assert added.tolist() == [[0, 25], [28, 5], [20, 30]]  # with PAIRS, 30 of each
+    with pytest.raises(InputError, match="Drop --x1"):
+        family.main(["--sample", str(run), "--balance", "--x1", "cat"])
+
+    rewrite(lambda text: text.replace("/3.png,cat", "/3.png,fox"))
+    for main, argv in (family.main, [*FLAGS, "--preset", "demo"]), (metrics.main, [str(run)]):
+        with pytest.raises(InputError, match="labels have changed"):
+            main(argv)
+
+
+def test_with_nothing_held_out_nothing_is_invented_and_labels_stay_out_of_paths(capsys):
+    rewrite(lambda t: add_split(t, ()).replace("fox", "../fox").replace("species", "../a"))
+    flags = ["--dataset", "photos", "--attributes", "../a", "background", "--preset", "demo"]
+    baselines.main([*flags, "--method", "reweight", "--steps1", "1", "--steps2", "0"])
+    (run,) = Path("runs").iterdir()
+    assert "accuracy is not measured" in capsys.readouterr().out
+    assert metrics.load_results(run)["majority"]["coverage"] is None
+    baselines.main(["--sample", str(run), "--x1", "../fox", "--x2", "snow", "--samples", "1"])
+    assert {path.name for path in Path().iterdir()} == {"photos", "runs", "samples"}
+    row = json.loads(Path("samples/metadata.jsonl").read_text())
+    assert row == {"file_name": "000000.png", "../a": "../fox", "background": "snow"}
+
+
+def test_the_oracle_meets_every_pair_equally_often_and_owns_up_when_it_is_weak(monkeypatch, capsys):
+    dataset, seen, to_float = load(), [], data.to_float
+    monkeypatch.setattr(data, "to_float", lambda images: seen.append(images) or to_float(images))
+    metrics.train_oracle(dataset, torch.device("cpu"))
+    _, counts = torch.cat(seen)[:, :2, 0, 0].unique(dim=0, return_counts=True)
+    assert (counts / counts.sum()).tolist() == pytest.approx([0.2] * 5, abs=0.04)
+    monkeypatch.setattr(metrics, "load_oracle", lambda *args: metrics.Oracle(dataset.layout))
+    metrics.Judge(dataset, Path(), torch.device("cpu"))
+    assert "too weak to judge" in capsys.readouterr().out
+
+
+def test_flags_that_do_not_fit_the_dataset_are_refused():
+    rewrite(lambda text: text.replace("cat,snow", "cat,forêt").replace("fox,forêt", "fox,snow"))
+    for flags, cause in [
+        (FLAGS, "no minority image"),
+        (FLAGS[:2], "needs --attributes"),
+        ([*FLAGS[:4], "Species"], "two different columns"),
+        (["--size", "64"], "are for folders"),
+        (["--dataset", "mnistcorr", "--corr", "natural"], "no natural correlation"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            gan.main(flags)
+    assert not Path("runs").exists()
