@@ -9,6 +9,7 @@ a module in imagesets/, and described in docs/datasets.md.
 
 import argparse
 import hashlib
+import io
 import json
 import os
 import re
@@ -154,6 +155,8 @@ def short_name(dataset: str, attributes: tuple[str, str] | None, size: int | Non
 
 
 def from_arguments(args: argparse.Namespace) -> Dataset:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log's encoding may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     named = chosen(args)
     demo = args.preset == "demo"
     return load(named.pop("dataset"), seed=args.seed, data_dir=args.data_dir, demo=demo, **named)

@@ -34,7 +34,7 @@ def tidy(text: str) -> str:
 
 
 def column_name(text: str) -> str:
-    return tidy(text).casefold()
+    return tidy(text).casefold().replace(" ", "_")
 
 
 def find(folder: Path) -> Path:
@@ -62,7 +62,9 @@ def find_header(path: Path, text: str) -> tuple[int, str]:
     """The first line with a file_name cell, and the delimiter that sets that cell apart."""
     for i, line in enumerate(islice(io.StringIO(text), 100)):
         for delimiter in ",;\t":
-            if "file_name" in (column_name(cell).strip('"') for cell in line.split(delimiter)):
+            if "file_name" in (
+                column_name(cell.replace('"', "")) for cell in line.split(delimiter)
+            ):
                 return i, delimiter
     raise InputError(
         f"{path} has no file_name column. Name the columns in its first row, "
@@ -113,6 +115,8 @@ def to_row(path: Path, record: Record, attributes: tuple[str, str]) -> Row:
             raise InputError(f"{where}: {column} holds several values. Give one.")
         if value is None or value != value or not tidy(str(value)):  # pandas writes a gap as NaN
             raise InputError(f"{where}: {column} is empty. Fill it in, or drop the row.")
+        if any(unicodedata.category(c) in ("Cc", "Cs") for c in tidy(str(value))):
+            raise InputError(f"{where}: {column} {value!r} holds a control character. Remove it.")
         return value.strip() if isinstance(value, str) else json.dumps(value)
 
     split = column_name(cell("split")) if "split" in columns else None
@@ -160,7 +164,7 @@ def read(path: Path, attributes: tuple[str, str]) -> dict[Path, Row]:
         where = f"{path}, row {row.number}"
         if (row.held_out is None) != (rows[0].held_out is None):
             raise InputError(f"{where}: only some rows have a split. Give one to all or to none.")
-        if "\0" in row.name or not (file := (folder / row.name).resolve()).is_relative_to(folder):
+        if not (file := (folder / row.name).resolve()).is_relative_to(folder):
             raise InputError(f"{where}: {row.name} is outside the folder. Copy the image into it.")
         if (first := by_file.setdefault(file, row)) is not row:
             raise InputError(f"{where}: {row.name} is in row {first.number} too. Keep one of them.")

@@ -79,6 +79,6 @@ def test_compare_shows_each_runs_scores_and_grid(capsys):
     minority = compare.metrics.load_results(Path("a"))["minority"]["correctness"]
     assert naive.startswith("Naive GAN") and ours.split()[3] == f"{minority:.3f}"
     picture, grid = Image.open("both.png"), Image.open("a/grid.png")
-    right, top, side = picture.width - compare.MARGIN, compare.CAPTION, compare.ZOOM * grid.width
+    right, top, side = picture.width - compare.MARGIN, compare.CAPTION, compare.WIDTH
     shown = picture.crop((right - side, top, right, top + side))
     assert shown.resize(grid.size, Image.Resampling.NEAREST).tobytes() == grid.tobytes()

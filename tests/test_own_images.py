@@ -1,5 +1,6 @@
 """A folder of the user's images: its label file, its pictures, and a run from end to end."""
 
+import io
 import json
 import unicodedata
 from pathlib import Path
@@ -74,6 +75,13 @@ def test_names_pairing_and_a_fifth_of_each_pair_held_out():
     assert "no training image shows (owl, snow)" in text and "hardly" not in text
 
 
+def test_counts_can_be_printed_to_an_ascii_log(monkeypatch):
+    log = io.BytesIO()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(log, "ascii", write_through=True))
+    data.main(FLAGS)
+    assert rb"for\xeat" in log.getvalue()
+
+
 def test_a_split_column_is_respected():
     rewrite(lambda text: add_split(text, held={0, 31}))
     assert sorted(load().held_out.images[:, 2, 0, 0].tolist()) == [0, 31]
@@ -98,7 +106,7 @@ def test_corr_thins_the_set_and_cannot_weaken_it():
         lambda t: "My photos, 2026\n\n" + t.replace("\n", "\n\n,,\n"),
         lambda t: t.replace(",", " \u00a0, ").replace("\n", " ,\n"),
         lambda t: unicodedata.normalize("NFD", t[:300]) + t[300:],
-        lambda t: t.replace("file_name,species", "File_Name,SPECIES"),
+        lambda t: t.replace("file_name,species", "File Name,SPECIES"),
         lambda t: t.replace("img/", ".\\img\\"),
         lambda t: "\n".join('"' + line.replace(",", '", "') + '"' for line in t.splitlines()),
         lambda t: "\n".join([t.splitlines()[0], *t.splitlines()[:0:-1]]),
@@ -131,6 +139,7 @@ def test_json_lines_give_the_same_dataset():
         (lambda t: t.replace("img/3.", "img/lost."), "row 5: img/lost.png is missing"),
         (lambda t: t.replace("img/3.png", "metadata.csv"), "row 5: metadata.csv is unreadable"),
         (lambda t: t.replace("/3.png,cat", "/3.png, "), "row 5: species is empty"),
+        (lambda t: t.replace("/3.png,cat", "/3.png,cat\x1b"), "row 5: .* control character"),
         (lambda t: t.replace("/3.png,cat", "/3.png,Cat"), "row 5: .*'Cat', and 'cat' in row 2"),
         (lambda t: t.replace("/3.png,cat", "/3.png,cat,wild"), "row 5: more cells"),
         (lambda t: t.replace("/3.png,cat", '/3.png,"cat'), "row 5: .*quotes"),

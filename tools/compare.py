@@ -13,7 +13,7 @@ import metrics
 from data import InputError
 
 NAMES = {"proregen": "ProReGen", "naive": "Naive", "reweight": "Re-weighted"}
-ZOOM, MARGIN, CAPTION = 2, 16, 44  # the last two in pixels
+WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; the first is twice a Colored-MNIST grid's
 
 
 def title(results: metrics.Scores) -> str:
@@ -37,16 +37,17 @@ def table(runs: list[metrics.Scores]) -> str:
 
 
 def picture(runs: list[metrics.Scores], grids: list[Image.Image]) -> Image.Image:
-    width, height = (ZOOM * max(sides) for sides in zip(*(g.size for g in grids), strict=True))
-    size = (MARGIN + len(grids) * (width + MARGIN), CAPTION + height + MARGIN)
+    grids = [
+        g.resize((WIDTH, WIDTH * g.height // g.width), Image.Resampling.NEAREST) for g in grids
+    ]
+    size = (MARGIN + len(grids) * (WIDTH + MARGIN), CAPTION + max(g.height for g in grids) + MARGIN)
     canvas = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(22)
     for i, (results, grid) in enumerate(zip(runs, grids, strict=True)):
-        left = MARGIN + i * (width + MARGIN)
+        left = MARGIN + i * (WIDTH + MARGIN)
         caption = f"{title(results)}: {results['minority']['correctness']:.0%} of rare pairs right"
         pen.text((left, CAPTION / 2), caption, fill="black", font=font, anchor="lm")
-        zoomed = grid.resize((ZOOM * grid.width, ZOOM * grid.height), Image.Resampling.NEAREST)
-        canvas.paste(zoomed, (left, CAPTION))
+        canvas.paste(grid, (left, CAPTION))
     return canvas
 
 
