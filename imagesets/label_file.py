@@ -74,7 +74,8 @@ def find_header(path: Path, text: str) -> tuple[int, str]:
 
 def csv_records(path: Path, text: str) -> Iterator[Record]:
     number, delimiter = find_header(path, text)
-    lines, header = islice(io.StringIO(text), number, None), []
+    lines = islice(io.StringIO(text), number, None)
+    header: list[str] = []
     try:
         for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
             number += 1
