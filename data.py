@@ -48,6 +48,14 @@ def default_data_dir() -> Path:
     return Path(os.environ.get("PROREGEN_DATA") or "~/.cache/proregen").expanduser()
 
 
+def swapped(dataset: Dataset) -> Dataset:
+    """One of the paper's sets with x1 and x2 exchanged. End points go, since they belong to x2."""
+    was, splits = dataset.layout, (dataset.train, dataset.oracle_train, dataset.held_out)
+    layout = replace(was, x1_names=was.x2_names, x2_names=was.x1_names, n_extra=0)
+    layout = replace(layout, attributes=was.attributes[::-1])  # value i still goes with value i
+    return Dataset(layout, *(Split(s.x2, s.x1, s.extra[:, :0], s.images) for s in splits))
+
+
 def load(
     name: str = "cmnist",
     corr: float | str = 0.99,
@@ -56,6 +64,7 @@ def load(
     demo: bool = False,
     attributes: tuple[str, str] | None = None,
     size: int | None = None,
+    swap: bool = False,
 ) -> Dataset:
     """A dataset by name, or a folder of images with the two attributes to read and a size.
 
@@ -63,8 +72,12 @@ def load(
     """
     if name in GENERATED and corr == "natural":
         raise InputError(f"{name} has no natural correlation. Use --corr 0.99 or --corr balanced.")
+    if swap and name not in DATASETS:  # a folder's majority has to be found anew
+        return load(name, corr, seed, data_dir, demo, attributes and attributes[::-1], size)
     choice = Choice(name, corr, seed, data_dir or default_data_dir(), demo, attributes, size)
     dataset = DATASETS.get(name, own).build(choice)
+    if swap:
+        dataset = swapped(dataset)
     layout, train = dataset.layout, dataset.train
     if not isinstance(corr, str) and layout.is_majority(train).all():
         raise InputError(f"--corr {corr} leaves no minority image among {len(train):,}. Lower it.")
@@ -83,19 +96,23 @@ def parse_dataset(text: str) -> str:
     return str(Path(text).expanduser().resolve())
 
 
+def parse_share(text: str) -> float:
+    try:  # in decimal, so that 99.9% and 0.999 are the same number and name the same run
+        share = float(Decimal(text[:-1]) / 100 if text.endswith("%") else text)
+    except (ValueError, ArithmeticError):
+        share = -1
+    if not 0 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a share. Write one as in 0.99 or 99%")
+    return share
+
+
 def parse_corr(text: str) -> float | str:
     if text in ("balanced", "natural"):
         return text
-    try:  # in decimal, so that 99.9% and 0.999 are the same number and name the same run
-        corr = float(Decimal(text[:-1]) / 100 if text.endswith("%") else text)
-    except (ValueError, ArithmeticError):
-        corr = -1
-    if corr == 1:
-        raise argparse.ArgumentTypeError(f"{text} leaves no minority image. Lower it, as in 0.99")
-    if not 0 < corr < 1:
-        raise argparse.ArgumentTypeError(
-            f"{text} is not a share between 0 and 1. Write it as 0.99 or 99%, or use 'balanced'"
-        )
+    corr = parse_share(text)
+    if corr in (0, 1):
+        none = "minority" if corr else "majority"
+        raise argparse.ArgumentTypeError(f"{text} leaves no {none} image. Try 0.99, or balanced")
     return corr
 
 
@@ -118,6 +135,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--corr", type=parse_corr, help="0.99, 99%% or balanced (celeba, folders: also natural)")
     add("--attributes", nargs=2, metavar=("X1", "X2"), help="a folder's two label columns")
     add("--size", type=int, choices=own.SIZES, help="the side of a folder's images (default: 32)")
+    add("--swap", action="store_true", help="exchange x1 and x2, in flags and saved files too")
     add(
         "--preset",
         default="small",
@@ -143,6 +161,7 @@ def chosen(args: argparse.Namespace) -> dict[str, Any]:
         "corr": args.corr or (0.99 if args.dataset in GENERATED else "natural"),
         "attributes": args.attributes and tuple(map(label_file.column_name, args.attributes)),
         "size": (args.size or own.SIZES[0]) if is_folder else None,
+        "swap": args.swap,
     }
 
 

@@ -47,6 +47,7 @@ class Settings:
     corr: float | str = 0.99
     attributes: tuple[str, str] | None = None  # these two are for a folder of own images
     size: int | None = None
+    swap: bool = False  # appendix F's ablation: x1 and x2 change places
     preset: str = "small"
     seed: int = 0
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
@@ -314,27 +315,25 @@ class Stage:
     draw: Callable[[], Split]  # the next batch
     steps: int
 
+    def begin(self) -> list[Adam]:
+        """Freeze all but the stage's own networks, and return their optimiser."""
+        self.model.eval().requires_grad_(False)
+        self.learner.train().requires_grad_(True)
+        fused = not next(self.model.parameters()).is_meta  # a dry run on meta has no fused kernel
+        return [Adam(self.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
 
-def begin(stage: Stage) -> list[Adam]:
-    """Freeze all but the stage's own networks, and return their optimiser."""
-    stage.model.eval().requires_grad_(False)
-    stage.learner.train().requires_grad_(True)
-    fused = not next(stage.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-    return [Adam(stage.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
-
-
-def train_step(stage: Stage, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
-    """Step i of a stage. It reads nothing back from the device, so a GPU never waits for it."""
-    if i == 0 and s.warm_start and isinstance(stage.model, ProReGen):
-        stage.model.copy_backbone()
-    (optimiser,) = optimisers
-    scale = min((i + 1) / 100, 1, 2 * (1 - i / stage.steps))  # ours: warm up, hold, fall to zero
-    optimiser.param_groups[0]["lr"] = stage.learner.lr * scale
-    loss = denoising_loss(stage.model, stage.draw(), s)
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    return {"loss": loss.detach()}
+    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
+        """Step i. It reads nothing back from the device, so a GPU never waits for it."""
+        if i == 0 and s.warm_start and isinstance(self.model, ProReGen):
+            self.model.copy_backbone()
+        (optimiser,) = optimisers
+        scale = min((i + 1) / 100, 1, 2 * (1 - i / self.steps))  # ours: warm up, hold, fall to 0
+        optimiser.param_groups[0]["lr"] = self.learner.lr * scale
+        loss = denoising_loss(self.model, self.draw(), s)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        return {"loss": loss.detach()}
 
 
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
@@ -342,7 +341,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
     end = 0
     for stage in stages:
         start, end = end, end + stage.steps
-        optimisers = begin(stage)
+        optimisers = stage.begin()
         if start < state["step"] < end:
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
@@ -350,7 +349,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
             began, steps = time.perf_counter(), []
             for step in range(first, last := min(first + s.save_every, end)):
                 torch.manual_seed(hash((s.seed, step)))  # so a resumed run draws the same numbers
-                steps.append(train_step(stage, optimisers, step - start, s))
+                steps.append(stage.step(optimisers, step - start, s))
             losses = {k: float(sum(step[k] for step in steps)) / len(steps) for k in steps[0]}
             weights = model.state_dict()  # a last step can spoil them before any loss shows it
             if not math.isfinite(sum(losses.values()) + sum(w.sum() for w in weights.values())):
@@ -395,7 +394,7 @@ def load_checkpoint(run: Path) -> Checkpoint:
 def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
     """A checkpoint to build on, provided that its settings and its images are these."""
     state = load_checkpoint(run)
-    for name, there in state["settings"].items():
+    for name, there in (asdict(Settings()) | state["settings"]).items():  # older runs lack some
         if name not in but and there != getattr(s, name):
             raise InputError(
                 f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
@@ -424,6 +423,8 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
     if args.stage1:
         state = load_stage1(args.stage1, s, dataset.layout)
     state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
+    torch.manual_seed(s.seed)
+    model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
     run.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(run / "lock").acquire(timeout=0)  # let go even when the process is killed
@@ -434,8 +435,6 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             state = load_matching(run, s, dataset.layout)
         if not (run / "results.json").exists():
             judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-            torch.manual_seed(s.seed)
-            model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
             model.load_state_dict(model.state_dict() | state["weights"])
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
@@ -522,7 +521,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
     add("--sample-steps", type=count(1, T), help=f"{T}: ancestral sampling. Fewer: DDIM")
     add("--guidance", type=parse_guidance, help="classifier-free; try 2 (default: 1, which is off)")
-    add("--no-inject", dest="inject", action="store_false", default=None, help="an ablation")
     add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
     add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
@@ -551,6 +549,8 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-DM, or sample from it.")
     add_arguments(parser)
+    add = parser.add_argument_group("our ablation").add_argument
+    add("--no-inject", dest="inject", action="store_false", help="hide stage I's features from II")
     args = parser.parse_args(argv)
     if args.sample:
         sample({"proregen": ProReGen}, args)

@@ -46,6 +46,7 @@ class Settings:
     corr: float | str = 0.99
     attributes: tuple[str, str] | None = None  # these two are for a folder of own images
     size: int | None = None
+    swap: bool = False  # appendix F's ablation: x1 and x2 change places
     preset: str = "small"
     seed: int = 0
     latent: int = 32  # length of z
@@ -63,6 +64,11 @@ class Settings:
     samples: int = 10_000
     features: str = "oracle"
     save_every: int = 100  # steps
+    # The paper's ablations, each with a flag:
+    single_stage: bool = False
+    m_error: float = 0.0
+    head_blocks: int = 2
+    additive: bool = False
 
 
 PRESETS = {
@@ -80,7 +86,8 @@ PRESETS = {
         save_every=500,
     ),
 }
-AFTER_STAGE1 = ("steps2", "batch2", "lr_res", "samples", "features")  # free to differ in --stage1
+HEAD_ABLATIONS = ("m_error", "head_blocks", "additive")  # free to differ in --stage1, as are these:
+AFTER_STAGE1 = (*HEAD_ABLATIONS, "steps2", "batch2", "lr_res", "samples", "features")
 
 
 def preset(name: str, dataset: str) -> Settings:
@@ -108,6 +115,16 @@ def fit_m(majority: Labels, layout: Layout) -> Tensor:
 def residual(m: Tensor, x: Labels) -> Tensor:
     """γ = x2 - m(x1): zero on the majority; elsewhere +1 at the x2 asked for, -1 at the usual."""
     return one_hot(x.x2, m.shape[1]) - m[x.x1]  # (B, n2)
+
+
+def misread(x: Labels, share: float, n1: int) -> Labels:
+    """Table 12's error in m: a share of a batch has its x1 moved to another value.
+
+    Batches are random, so they decide the shifts themselves. Real and fake then get the same γ.
+    """
+    row = torch.arange(len(x), device=x.x1.device)
+    shift = (row < round(share * len(x))) * (1 + (row + x.x2.sum()) % (n1 - 1))
+    return replace(x, x1=(x.x1 + shift) % n1)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -159,6 +176,12 @@ class GAN(nn.Module):
         super().__init__()
         self.G, self.D, self.G_ema = G, D, deepcopy(G)
         self.lr_g, self.lr_d, self.beta1 = lr_g, lr_d, beta1  # for Adam
+
+    def update_average(self, i: int, ema: float) -> None:
+        average = self.G_ema.state_dict()
+        for name, weight in self.G.state_dict().items():
+            if weight.is_floating_point():  # not AveragedModel, which reads a counter on the host
+                average[name].lerp_(weight, max(1 - ema, 5 / (i + 5)))  # short memory at first
 
 
 class Backbone(GAN):
@@ -223,23 +246,32 @@ class ProReGen(nn.Module):
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        G_res, D_res = Head(layout, s.head, (64, 32)), Head(layout, s.head, (32, 64))
+        widths = (64, 32)[: s.head_blocks]
+        G_res, D_res = Head(layout, s.head, widths), Head(layout, s.head, widths[::-1])
         # Ours: D_res starts quiet. D_mjr gives huge scores to noise, and their gradients swamp it.
         D_res.last.weight.detach().mul_(0.1)
         self.res = GAN(G_res, D_res, s.lr_res, s.lr_res, beta1=0.5)
 
-    def generate(self, x: Labels) -> Tensor:
+    def gamma(self, x: Labels) -> Tensor:
+        """γ as training sees it, which is the true one unless --m-error is given."""
+        return residual(self.m, misread(x, self.s.m_error, self.layout.n1) if self.s.m_error else x)
+
+    def convert(self, G_res: nn.Module, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         """Eq. 6. Departure: G_res takes the backbone's image after its tanh, not before."""
-        return self.res.G(self.mjr.sample(x), residual(self.m, x), x)
+        out = G_res(y_mjr, gamma, x)
+        return (y_mjr + 2 * out).clamp(-1, 1) if self.s.additive else out
+
+    def generate(self, x: Labels) -> Tensor:
+        return self.convert(self.res.G, self.mjr.sample(x), self.gamma(x), x)
 
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
         """Eq. 5: D_res turns a minority image into one that the frozen D_mjr can judge."""
-        return self.mjr.discriminate(self.res.D(y, residual(self.m, x), x), x)
+        return self.mjr.discriminate(self.res.D(y, self.gamma(x), x), x)
 
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
-        return torch.where(is_minority, self.res.G_ema(y_mjr, gamma, x), y_mjr)
+        return torch.where(is_minority, self.convert(self.res.G_ema, y_mjr, gamma, x), y_mjr)
 
     def stages(self, train: Split) -> list["Stage"]:
         """Fit m, and lay out the training. The images move to the device once, and stay."""
@@ -250,6 +282,30 @@ class ProReGen(nn.Module):
             Stage("I", self.mjr, self.mjr, lambda: majority.draw(s.batch1), s.steps1),
             Stage("II", self, self.res, lambda: minority.draw(s.batch2), s.steps2),
         ]
+
+
+class SingleStage(ProReGen):
+    """Table 1's ablation: backbone and heads learn together, from batches as lopsided as the set.
+
+    A batch's first n rows are its minority, and only they go through the heads.
+    """
+
+    def generate(self, x: Labels) -> Tensor:
+        y, n = self.mjr.generate(x), self.n
+        return torch.cat([self.convert(self.res.G, y[:n], self.gamma(x[:n]), x[:n]), y[n:]])
+
+    def discriminate(self, y: Tensor, x: Labels) -> Tensor:
+        h = self.res.D(y[: self.n], self.gamma(x[: self.n]), x[: self.n])
+        return self.mjr.discriminate(torch.cat([h, y[self.n :]]), x)
+
+    def stages(self, train: Split) -> list["Stage"]:
+        (one, two), s, mjr, res = super().stages(train), self.s, self.mjr, self.res
+        share = float((~self.layout.is_majority(train)).float().mean())
+        self.n = n = min(math.ceil(share * s.batch1), s.batch2)
+        G, D = nn.ModuleList([mjr.G, res.G]), nn.ModuleList([mjr.D, res.D])
+        both, steps = GAN(G, D, s.lr_g, s.lr_d, mjr.beta1), s.steps1 + s.steps2
+        both.G_ema = nn.ModuleList([mjr.G_ema, res.G_ema])
+        return [Stage("I", self, both, lambda: two.draw()[:n].join(one.draw()[n:]), steps)]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -273,23 +329,6 @@ Checkpoint = dict[str, Any]
 FORMAT = 1  # of checkpoint.pt
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    model: Backbone | ProReGen  # what the loss runs through
-    learner: GAN  # the part of it that is not frozen
-    draw: Callable[[], Split]  # the next batch
-    steps: int
-
-
-def begin(stage: Stage) -> list[Adam]:
-    """Freeze all but the stage's own networks, and return their optimisers."""
-    stage.model.eval().requires_grad_(False)  # eval as well, or batch norm's statistics would move
-    nets = [net.train().requires_grad_(True) for net in (stage.learner.G, stage.learner.D)]
-    fused = not next(stage.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-    return [Adam(net.parameters(), betas=(stage.learner.beta1, 0.99), fused=fused) for net in nets]
-
-
 def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
     group = optimiser.param_groups[0]
     group["lr"] = lr
@@ -298,22 +337,35 @@ def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
     optimiser.step()
 
 
-def train_step(stage: Stage, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
-    """Step i of a stage. It reads nothing back from the device, so a GPU never waits for it."""
-    (opt_g, opt_d), nets, D = optimisers, stage.learner, stage.model.discriminate
-    # Ours: stage I's rates fall to zero over its second half. The heads do better without that.
-    decay = min(1, 2 * (1 - i / stage.steps)) if stage.name == "I" else 1
-    batch = stage.draw()
-    y, y_hat = data.to_float(batch.images), stage.model.generate(batch)
-    loss_d = discriminator_loss(D(y, batch), D(y_hat.detach(), batch))
-    descend(opt_d, loss_d, nets.lr_d * decay)
-    loss_g = generator_loss(D(y_hat, batch))
-    descend(opt_g, loss_g, nets.lr_g * decay)
-    average = nets.G_ema.state_dict()
-    for name, weight in nets.G.state_dict().items():
-        if weight.is_floating_point():  # not AveragedModel, which reads a counter on the host
-            average[name].lerp_(weight, max(1 - s.ema, 5 / (i + 5)))  # short memory at first
-    return {"loss_g": loss_g.detach(), "loss_d": loss_d.detach()}
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    model: Backbone | ProReGen  # what the loss runs through
+    learner: GAN  # the part of it that is not frozen
+    draw: Callable[[], Split]  # the next batch
+    steps: int
+
+    def begin(self) -> list[Adam]:
+        """Freeze all but the stage's own networks, and return their optimisers."""
+        self.model.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+        nets = [net.train().requires_grad_(True) for net in (self.learner.G, self.learner.D)]
+        fused = not next(self.model.parameters()).is_meta  # a dry run on meta has no fused kernel
+        betas = (self.learner.beta1, 0.99)
+        return [Adam(net.parameters(), betas=betas, fused=fused) for net in nets]
+
+    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
+        """Step i. It reads nothing back from the device, so a GPU never waits for it."""
+        (opt_g, opt_d), nets, D = optimisers, self.learner, self.model.discriminate
+        # Ours: stage I's rates fall to zero over its second half. The heads do better without that.
+        decay = min(1, 2 * (1 - i / self.steps)) if self.name == "I" else 1
+        batch = self.draw()
+        y, y_hat = data.to_float(batch.images), self.model.generate(batch)
+        loss_d = discriminator_loss(D(y, batch), D(y_hat.detach(), batch))
+        descend(opt_d, loss_d, nets.lr_d * decay)
+        loss_g = generator_loss(D(y_hat, batch))
+        descend(opt_g, loss_g, nets.lr_g * decay)
+        nets.update_average(i, s.ema)
+        return {"loss_g": loss_g.detach(), "loss_d": loss_d.detach()}
 
 
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
@@ -321,7 +373,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
     end = 0
     for stage in stages:
         start, end = end, end + stage.steps
-        optimisers = begin(stage)
+        optimisers = stage.begin()
         if start < state["step"] < end:
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
@@ -329,7 +381,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
             began, steps = time.perf_counter(), []
             for step in range(first, last := min(first + s.save_every, end)):
                 torch.manual_seed(hash((s.seed, step)))  # so a resumed run draws the same numbers
-                steps.append(train_step(stage, optimisers, step - start, s))
+                steps.append(stage.step(optimisers, step - start, s))
             losses = {k: float(sum(step[k] for step in steps)) / len(steps) for k in steps[0]}
             weights = model.state_dict()  # a last step can spoil them before any loss shows it
             if not math.isfinite(sum(losses.values()) + sum(w.sum() for w in weights.values())):
@@ -374,7 +426,7 @@ def load_checkpoint(run: Path) -> Checkpoint:
 def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
     """A checkpoint to build on, provided that its settings and its images are these."""
     state = load_checkpoint(run)
-    for name, there in state["settings"].items():
+    for name, there in (asdict(Settings()) | state["settings"]).items():  # older runs lack some
         if name not in but and there != getattr(s, name):
             raise InputError(
                 f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
@@ -403,6 +455,8 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
     if args.stage1:
         state = load_stage1(args.stage1, s, dataset.layout)
     state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
+    torch.manual_seed(s.seed)
+    model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
     run.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(run / "lock").acquire(timeout=0)  # let go even when the process is killed
@@ -413,14 +467,13 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             state = load_matching(run, s, dataset.layout)
         if not (run / "results.json").exists():
             judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-            torch.manual_seed(s.seed)
-            model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
             model.load_state_dict(model.state_dict() | state["weights"])
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
             print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
             train(model, stages, s, state, run)
-            metrics.evaluate(model.eval().sample, judge, run, asdict(s), state["seconds"])
+            classify = getattr(model.eval(), "classify", None)  # a causal baseline has classifiers
+            metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
         print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
 
 
@@ -483,11 +536,18 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-GAN, or sample from it.")
     add_arguments(parser)
+    add = parser.add_argument_group("the paper's ablations").add_argument
+    add("--single-stage", action="store_true", help="train backbone and heads together (Table 1)")
+    add("--m-error", type=data.parse_share, help="make this share of γ wrong (Table 12)")
+    add("--head-blocks", type=int, choices=(1, 2), help="default: 2 (Table 14)")
+    add("--additive", action="store_true", help="add the head's output to the backbone's image")
     args = parser.parse_args(argv)
     if args.sample:
         sample({"proregen": ProReGen}, args)
+    elif args.single_stage and args.stage1:
+        raise InputError("--single-stage has no stage I to take from a run. Leave --stage1 out.")
     else:
-        experiment(ProReGen, settings_from(args), args)
+        experiment(SingleStage if args.single_stage else ProReGen, settings_from(args), args)
 
 
 if __name__ == "__main__":

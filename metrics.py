@@ -30,6 +30,7 @@ from data import Dataset, InputError, Labels, Layout, Split
 from imagesets.base import rank_within
 
 Sampler = Callable[[Labels], Tensor]  # labels to images (N, C, H, W) in [-1, 1], from torch's RNG
+Classifier = Callable[[Tensor], tuple[Tensor, Tensor]]  # images to the logits of x1 and of x2
 Scores = dict[str, Any]
 
 FORMAT = 1  # of results.json
@@ -336,6 +337,9 @@ def table(results: Scores) -> str:
             cells += [str(row["n_judged"]), f"{row['n_generated']}:{row['n_real']}"]
             note = "  (- is not measured: too few images)" if row["frechet"] is None else ""
             lines.append(f"{name:18}" + "".join(f" {cell:>9}" for cell in cells) + note)
+    for group, row in results.get("classifiers", {}).items():
+        x1, x2 = ("-" if row[key] is None else f"{row[key]:.3f}" for key in ("x1", "x2"))
+        lines.append(f"The method's own classifiers on real {group} images: x1 {x1}, x2 {x2}")
     return "\n".join(lines)
 
 
@@ -368,7 +372,30 @@ def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.devic
     return make_grid(torch.stack(columns, dim=1).flatten(0, 1), nrow=n2)
 
 
-def evaluate(sampler: Sampler, judge: Judge, run: Path, settings: Scores, seconds: float) -> Scores:
+@torch.no_grad()
+def accuracy(classify: Classifier, judge: Judge) -> Scores:
+    """How well a model's own classifiers name each attribute of held-out real images."""
+    held_out = judge.dataset.held_out
+    is_majority = judge.layout.is_majority(held_out)
+    scores: Scores = {}
+    for group, real in ("majority", held_out[is_majority]), ("minority", held_out[~is_majority]):
+        scores[group] = {"x1": None, "x2": None, "n_judged": len(real)}
+        if len(real) >= MIN_JUDGED:
+            logits = [classify(data.to_float(y.to(judge.device))) for y in real.images.split(250)]
+            for name, parts in zip(("x1", "x2"), zip(*logits, strict=True), strict=True):
+                right = torch.cat(parts).argmax(1).cpu() == getattr(real, name)
+                scores[group][name] = float(right.double().mean())
+    return scores
+
+
+def evaluate(
+    sampler: Sampler,
+    judge: Judge,
+    run: Path,
+    settings: Scores,
+    seconds: float,
+    classify: Classifier | None = None,
+) -> Scores:
     """Write samples.npz, grid.png and, last, the results.json that marks the run as finished."""
     dataset, device, seed = judge.dataset, judge.device, settings["seed"]
     times = math.ceil(settings["samples"] / (judge.layout.n1 * judge.layout.n2))
@@ -376,6 +403,8 @@ def evaluate(sampler: Sampler, judge: Judge, run: Path, settings: Scores, second
     data.save_npz(run / "samples.npz", samples)
     data.save_png(run / "grid.png", draw_grid(sampler, dataset, seed, device))
     results = {"settings": settings, **provenance(device), "seconds": round(seconds, 1)}
+    if classify:
+        results["classifiers"] = accuracy(classify, judge)
     return save_results(run / "results.json", results | judge.score(samples))
 
 
@@ -448,7 +477,7 @@ def main(argv: list[str] | None = None) -> None:
     results: Scores = {"features": "inception" if args.preset == "paper" else "oracle"}
     if args.source.is_dir():  # a run knows its own data
         path, results = args.source / "samples.npz", load_results(args.source)
-        keys = ("dataset", "corr", "attributes", "size", "preset", "seed")
+        keys = ("dataset", "corr", "attributes", "size", "swap", "preset", "seed")
         own = {key: results["settings"].get(key) for key in keys}
         parser.set_defaults(**own)
         args = parser.parse_args(argv)

@@ -49,23 +49,42 @@ with_baselines() {
 }
 
 experiments() {
-  local cmnist="--dataset cmnist --preset $preset"
+  local cmnist="--dataset cmnist --preset $preset" mnistcorr="--dataset mnistcorr --preset $preset"
   for family in gan vae ddpm; do
     with_baselines $family "$cmnist --corr 0.99 --seed 0"
-  done
-  for seed in 0 1 2; do # Table 1
-    echo "$python gan.py $cmnist --corr 0.95 --seed $seed --features inception"
   done
   # These two build on runs above: stage II without the injections, and naive with guidance.
   local same="$cmnist --corr 0.99 --seed 0" run="ddpm-cmnist-0.99-$preset-seed0"
   echo "$python ddpm.py $same --no-inject --stage1 runs/proregen-$run"
   echo "$python baselines.py --method naive --model ddpm $same --guidance 2 --stage1 runs/naive-$run"
 
-  for family in gan vae; do
-    with_naive $family "--dataset mnistcorr --preset $preset --corr 0.99 --seed 0"
+  for seed in 0 1 2; do # Table 1
+    echo "$python gan.py $cmnist --corr 0.95 --seed $seed --features inception"
   done
+  # The ablations. Those that change only the heads take their stage I from a run above.
+  same="$cmnist --corr 0.95 --seed 0" run="proregen-gan-cmnist-0.95-$preset-seed0"
+  [[ $preset == paper ]] || run+=-features=inception # a folder is named after what its preset lacks
+  for ablation in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --additive; do
+    echo "$python gan.py $same $ablation --stage1 runs/$run"
+  done
+  for ablation in --single-stage --swap; do
+    echo "$python gan.py $same $ablation"
+  done
+
+  for family in gan vae; do
+    with_naive $family "$mnistcorr --corr 0.99 --seed 0"
+  done
+  echo "$python baselines.py --method causalgan $mnistcorr --corr 0.99 --seed 0"
+  for dataset in cmnist mnistcorr; do # causal-cHVAE before its fine-tuning, and then after it
+    same="--method chvae --dataset $dataset --preset $preset --corr 0.99 --seed 0"
+    echo "$python baselines.py $same --steps2 0"
+    echo "$python baselines.py $same --stage1 runs/chvae-vae-$dataset-0.99-$preset-seed0-steps2=0"
+  done
+
   with_naive gan "--dataset ccifar --preset $preset --corr 0.8 --seed 0"
   with_naive ddpm "--dataset ccifar --preset $preset --corr 0.99 --seed 0"
+
+  echo "$python -m tools.bench --preset $preset" # Tables 11 and 13
 }
 
 case ${1:-all} in

@@ -45,6 +45,7 @@ class Settings:
     corr: float | str = 0.99
     attributes: tuple[str, str] | None = None  # these two are for a folder of own images
     size: int | None = None
+    swap: bool = False  # appendix F's ablation: x1 and x2 change places
     preset: str = "small"
     seed: int = 0
     latent: int = 16  # length of z
@@ -285,25 +286,23 @@ class Stage:
     draw: Callable[[], Split]  # the next batch
     steps: int
 
+    def begin(self) -> list[Adam]:
+        """Freeze all but the stage's own networks, and return their optimiser."""
+        self.model.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+        self.learner.train().requires_grad_(True)
+        fused = not next(self.model.parameters()).is_meta  # a dry run on meta has no fused kernel
+        return [Adam(self.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
 
-def begin(stage: Stage) -> list[Adam]:
-    """Freeze all but the stage's own networks, and return their optimiser."""
-    stage.model.eval().requires_grad_(False)  # eval as well, or batch norm's statistics would move
-    stage.learner.train().requires_grad_(True)
-    fused = not next(stage.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-    return [Adam(stage.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
-
-
-def train_step(stage: Stage, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
-    """Step i of a stage. It reads nothing back from the device, so a GPU never waits for it."""
-    (optimiser,) = optimisers
-    scale = min((i + 1) / 100, 1, 2 * (1 - i / stage.steps))  # ours: warm up, hold, fall to zero
-    optimiser.param_groups[0]["lr"] = stage.learner.lr * scale
-    error, kl = elbo_terms(stage.model, stage.draw())
-    optimiser.zero_grad()
-    (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs
-    optimiser.step()
-    return {"error": error.detach(), "kl": kl.detach()}
+    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
+        """Step i. It reads nothing back from the device, so a GPU never waits for it."""
+        (optimiser,) = optimisers
+        scale = min((i + 1) / 100, 1, 2 * (1 - i / self.steps))  # ours: warm up, hold, fall to 0
+        optimiser.param_groups[0]["lr"] = self.learner.lr * scale
+        error, kl = elbo_terms(self.model, self.draw())
+        optimiser.zero_grad()
+        (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs
+        optimiser.step()
+        return {"error": error.detach(), "kl": kl.detach()}
 
 
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
@@ -311,7 +310,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
     end = 0
     for stage in stages:
         start, end = end, end + stage.steps
-        optimisers = begin(stage)
+        optimisers = stage.begin()
         if start < state["step"] < end:
             for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
@@ -319,7 +318,7 @@ def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint,
             began, steps = time.perf_counter(), []
             for step in range(first, last := min(first + s.save_every, end)):
                 torch.manual_seed(hash((s.seed, step)))  # so a resumed run draws the same numbers
-                steps.append(train_step(stage, optimisers, step - start, s))
+                steps.append(stage.step(optimisers, step - start, s))
             losses = {k: float(sum(step[k] for step in steps)) / len(steps) for k in steps[0]}
             weights = model.state_dict()  # a last step can spoil them before any loss shows it
             if not math.isfinite(sum(losses.values()) + sum(w.sum() for w in weights.values())):
@@ -364,7 +363,7 @@ def load_checkpoint(run: Path) -> Checkpoint:
 def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
     """A checkpoint to build on, provided that its settings and its images are these."""
     state = load_checkpoint(run)
-    for name, there in state["settings"].items():
+    for name, there in (asdict(Settings()) | state["settings"]).items():  # older runs lack some
         if name not in but and there != getattr(s, name):
             raise InputError(
                 f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
@@ -393,6 +392,8 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
     if args.stage1:
         state = load_stage1(args.stage1, s, dataset.layout)
     state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
+    torch.manual_seed(s.seed)
+    model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
     run.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(run / "lock").acquire(timeout=0)  # let go even when the process is killed
@@ -403,14 +404,13 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             state = load_matching(run, s, dataset.layout)
         if not (run / "results.json").exists():
             judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-            torch.manual_seed(s.seed)
-            model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
             model.load_state_dict(model.state_dict() | state["weights"])
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
             print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
             train(model, stages, s, state, run)
-            metrics.evaluate(model.eval().sample, judge, run, asdict(s), state["seconds"])
+            classify = getattr(model.eval(), "classify", None)  # a causal baseline has classifiers
+            metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
         print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
 
 

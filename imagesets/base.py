@@ -44,6 +44,9 @@ class Labels:
     def to(self: L, device: torch.device | str) -> L:
         return type(self)(**{name: column.to(device) for name, column in vars(self).items()})
 
+    def join(self: L, other: L) -> L:
+        return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
+
     def draw(self: L, n: int) -> L:
         """n random rows, chosen on the device that holds them."""
         return self[torch.randint(len(self), (n,), device=self.x1.device)]

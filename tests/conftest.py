@@ -39,12 +39,23 @@ def judge(digits, data_dir):
     return metrics.Judge(digits, data_dir, torch.device("cpu"))
 
 
+@pytest.fixture
+def tiny_presets(monkeypatch):
+    """Demo presets that end in a moment."""
+    for script in baselines.FAMILIES.values():
+        tiny = {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4, "samples": 100, "save_every": 2}
+        if hasattr(script.Settings, "sample_steps"):
+            tiny["sample_steps"] = 1
+        monkeypatch.setitem(script.PRESETS, "demo", replace(script.PRESETS["demo"], **tiny))
+
+
 @pytest.fixture(params=baselines.FAMILIES)
-def family(request, monkeypatch):
-    """Each model script in turn, with a demo preset that ends in a moment."""
-    script = baselines.FAMILIES[request.param]
-    tiny = {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4, "samples": 100, "save_every": 2}
-    if hasattr(script.Settings, "sample_steps"):
-        tiny["sample_steps"] = 1
-    monkeypatch.setitem(script.PRESETS, "demo", replace(script.PRESETS["demo"], **tiny))
-    return script
+def family(request, tiny_presets):
+    """Each model script in turn."""
+    return baselines.FAMILIES[request.param]
+
+
+@pytest.fixture
+def hasty_oracle(monkeypatch):
+    """For a test that needs another dataset's oracle, but not its verdict."""
+    monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 20)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import baselines
 import gan
-from tools import compare
+from tools import bench, compare
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,7 +47,8 @@ def test_each_listed_command_is_accepted_and_has_its_own_folder(run_all, monkeyp
 
         monkeypatch.setattr(script, "experiment", note)
         monkeypatch.setattr(script, "load_checkpoint", lambda run: {"settings": {"steps1": 1}})
-    lines = run_all("list", PRESET=preset).stdout.splitlines()
+    *lines, last = run_all("list", PRESET=preset).stdout.splitlines()
+    assert last.endswith(f"python -m tools.bench --preset {preset}")
     for _, name, *flags in map(shlex.split, lines):
         {**baselines.FAMILIES, "baselines": baselines}[Path(name).stem].main(flags)
     assert len(set(folders)) == len(lines) >= 3 * len(baselines.FAMILIES)
@@ -82,3 +83,13 @@ def test_compare_shows_each_runs_scores_and_grid(capsys):
     right, top, side = picture.width - compare.MARGIN, compare.CAPTION, compare.WIDTH
     shown = picture.crop((right - side, top, right, top + side))
     assert shown.resize(grid.size, Image.Resampling.NEAREST).tobytes() == grid.tobytes()
+
+
+def test_the_benchmark_counts_an_epoch_over_each_stages_own_images(monkeypatch, capsys):
+    measure = bench.seconds_per_step
+    monkeypatch.setattr(bench, "BATCH", 2)
+    monkeypatch.setattr(bench, "seconds_per_step", lambda *args: [1.0 for _ in measure(*args)])
+    bench.main(["--preset", "demo", "--steps", "1", "--device", "cpu"])
+    rows = {row[:14].strip(): row[14:].split() for row in capsys.readouterr().out.splitlines()}
+    assert rows["gan  stage II"] == ["51,270", "1.0000", "36.0", "0.018"]  # 72 of 4,000 images
+    assert rows["ddpm naive"][1:] == ["1.0000", "2000.0", "1.000"]

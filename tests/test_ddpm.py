@@ -110,6 +110,6 @@ def test_both_networks_get_the_same_noisy_image_unless_injection_is_off(digits, 
 def test_stage_two_starts_from_stage_one_only_on_a_warm_start(digits, warm_start):
     model = ddpm.ProReGen(digits.layout, replace(DEMO, warm_start=warm_start))
     _, stage = model.stages(digits.train)
-    ddpm.train_step(stage, ddpm.begin(stage), 0, model.s)
+    stage.step(stage.begin(), 0, model.s)
     first, second = (net.last[0].weight for net in (model.mjr.net, model.res.net))
     assert torch.allclose(first, second, atol=1e-3) == warm_start

@@ -39,12 +39,12 @@ def test_the_majoritys_share_of_a_baselines_batches(family, digits, method, shar
     assert counts.trace() / counts.sum() == pytest.approx(share, abs=0.02)
 
 
-@pytest.mark.parametrize("method", ["proregen", *baselines.METHODS])
+@pytest.mark.parametrize("method", ["proregen", "naive", "reweight"])
 def test_a_step_stays_on_its_device_and_reads_nothing_back(family, digits, method):
     """Meta tensors hold no values, so reading one fails, and so does mixing in a CPU tensor."""
     model = build(family, method, digits.layout).to("meta")
     for stage in model.stages(digits.train):
-        losses = family.train_step(stage, family.begin(stage), 0, model.s)
+        losses = stage.step(stage.begin(), 0, model.s)
         assert stage.draw().images.is_meta and all(loss.is_meta for loss in losses.values())
     assert model.eval().sample(digits.held_out[:2].to("meta")).is_meta
 
@@ -62,7 +62,7 @@ def test_the_networks_follow_the_dataset(family, dataset, method, device):
     train = Split(**vars(data.asking_for(layout, torch.arange(6))), images=images)
     model = build(family, method, layout, dataset).to(device)
     for stage in model.stages(train):
-        losses = family.train_step(stage, family.begin(stage), 0, model.s)
+        losses = stage.step(stage.begin(), 0, model.s)
         assert all(loss.is_meta or loss.isfinite() for loss in losses.values())
     y = model.eval().sample(train.to(device))
     assert y.shape == images.shape and (y.is_meta or y.abs().max() <= 1)

@@ -30,7 +30,7 @@ LABELS = Path("photos/metadata.csv")
 
 
 @pytest.fixture(autouse=True)
-def photos(isolated, monkeypatch):
+def photos(isolated, hasty_oracle):
     Path("photos/img").mkdir(parents=True)
     lines = ["file_name,species,background"]
     for i, pair in enumerate(pair for pair, n in PAIRS.items() for _ in range(n)):
@@ -38,7 +38,6 @@ def photos(isolated, monkeypatch):
         Image.new("RGB", (8, 6), colour).save(f"photos/img/{i}.png")
         lines.append(",".join([f"img/{i}.png", *pair]))
     LABELS.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 20)
 
 
 def load(folder="photos", corr="natural", **more):
@@ -73,6 +72,12 @@ def test_names_pairing_and_a_fifth_of_each_pair_held_out():
     assert torch.equal(train.images[:, :2, 0, 0], torch.stack([100 * train.x1, 200 * train.x2], 1))
     text = data.describe(dataset)
     assert "no training image shows (owl, snow)" in text and "hardly" not in text
+
+
+def test_swap_exchanges_a_folders_attributes_and_finds_the_majority_anew():
+    layout = load(swap=True).layout
+    assert layout.attributes == ("background", "species") and layout.pairing == (0, 1)
+    assert layout.have == (30, 2, 10, 5, 25, 0)
 
 
 def test_counts_can_be_printed_to_an_ascii_log(monkeypatch):

@@ -34,7 +34,7 @@ def contents(folder):
 
 def interrupt(family, monkeypatch, out, step, **kwargs):
     """Stop a run as it is about to take this step."""
-    steps, train_step = iter(range(100)), family.train_step
+    steps, train_step = iter(range(100)), family.Stage.step
 
     def stop_or_step(*args):
         if next(steps) == step:
@@ -42,7 +42,7 @@ def interrupt(family, monkeypatch, out, step, **kwargs):
         return train_step(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(family, "train_step", stop_or_step)
+        patch.setattr(family.Stage, "step", stop_or_step)
         run(family, out, **kwargs)
 
 
@@ -126,6 +126,16 @@ def test_a_folder_in_use_is_refused_and_left_alone(family):
     assert contents("a") == files
 
 
+def test_a_checkpoint_from_before_a_setting_existed_holds_its_default(family, monkeypatch):
+    interrupt(family, monkeypatch, "a", 3)
+    state = family.load_checkpoint(Path("a"))
+    del state["settings"]["swap"]
+    family.save_checkpoint(Path("a"), state)
+    with pytest.raises(InputError, match="swap is False there and True here"):
+        run(family, "a", "--swap")
+    assert run(family, "a")["step"] == 8
+
+
 def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family, monkeypatch):
     interrupt(family, monkeypatch, "a", 3)
     path = Path("a/checkpoint.pt")
@@ -203,7 +213,7 @@ def test_an_unfinished_run_is_not_sampled(family, monkeypatch):
         family.main(["--sample", "run"])
 
 
-@pytest.mark.parametrize("method", baselines.METHODS)
+@pytest.mark.parametrize("method", ["naive", "reweight"])
 def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family, method):
     ours, theirs = run(family, "a"), run(family, "b", method=method)
     assert theirs["step"] == ours["step"] == 8

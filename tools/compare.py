@@ -12,13 +12,19 @@ from PIL import Image, ImageDraw, ImageFont
 import metrics
 from data import InputError
 
-NAMES = {"proregen": "ProReGen", "naive": "Naive", "reweight": "Re-weighted"}
+NAMES = {
+    "proregen": "ProReGen {}",
+    "naive": "Naive {}",
+    "reweight": "Re-weighted {}",
+    "chvae": "Causal-cHVAE",
+    "causalgan": "CausalGAN",
+}
 WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; the first is twice a Colored-MNIST grid's
 
 
 def title(results: metrics.Scores) -> str:
     settings = results["settings"]
-    return f"{NAMES[settings['method']]} {settings['model'].upper()}"
+    return NAMES[settings["method"]].format(settings["model"].upper())
 
 
 def table(runs: list[metrics.Scores]) -> str:

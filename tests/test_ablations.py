@@ -1,0 +1,145 @@
+"""Each of the paper's ablations changes what it says it does."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import baselines
+import data
+import gan
+import metrics
+from data import InputError
+
+DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
+
+
+def build(digits, **ablation):
+    s = replace(gan.PRESETS["demo"], **ablation)
+    model = (gan.SingleStage if s.single_stage else gan.ProReGen)(digits.layout, s)
+    return model, model.stages(digits.train)[-1]
+
+
+@pytest.mark.parametrize("single_stage", [False, True])
+def test_minority_images_move_the_backbone_only_in_a_single_stage(digits, single_stage):
+    model, stage = build(digits, single_stage=single_stage)
+    before = {name: w.clone() for name, w in model.named_parameters()}
+    stage.step(stage.begin(), 0, model.s)
+    moved = {name for name, w in model.named_parameters() if not torch.equal(w, before[name])}
+    nets = {tuple(name.split(".")[:2]) for name in moved}
+    parts = ("mjr", "res") if single_stage else ("res",)
+    assert nets == {(part, net) for part in parts for net in ("G", "D", "G_ema")}
+
+    batch = stage.draw()
+    rare = model.discriminate(model.generate(batch), batch)[~digits.layout.is_majority(batch)]
+    rare.sum().backward()
+    assert (model.mjr.G.layers[0].weight.grad is not None) == single_stage
+
+
+def test_a_single_stage_has_lopsided_batches_and_the_steps_of_both(digits):
+    model, stage = build(digits, single_stage=True)
+    assert stage.steps == model.s.steps1 + model.s.steps2
+    assert digits.layout.is_majority(stage.draw()).tolist() == [False] * 3 + [True] * 61
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.8, 1])
+def test_m_error_changes_the_stated_share_of_gamma(digits, share):
+    model, stage = build(digits, m_error=share)
+    given = []
+    for head in model.res.G, model.res.D, model.res.G_ema:
+        head.register_forward_pre_hook(lambda net, inputs: given.append(inputs[1]))
+    batch = stage.draw()
+    model.discriminate(model.generate(batch), batch)
+    model.sample(batch)
+    (to_g, to_d, in_sampling), true = given, gan.residual(model.m, batch)
+    assert (to_g != true).any(1).sum() == round(share * 32)
+    assert torch.equal(to_g, to_d) and torch.equal(in_sampling, true)
+
+
+def test_m_error_shifts_x1_to_each_other_value_equally_often(digits):
+    batches = (digits.train.draw(32) for _ in range(500))
+    shifts = torch.cat([(gan.misread(x, 0.5, 10).x1 - x.x1)[:16] % 10 for x in batches])
+    assert (shifts.bincount() / len(shifts)).tolist() == pytest.approx([0] + [1 / 9] * 9, abs=0.01)
+
+
+def test_a_head_of_one_block_is_table_7_without_its_second(digits):
+    model, _ = build(digits, head_blocks=1)
+    for head in model.res.G, model.res.D:
+        convs = [tuple(w.shape[:2]) for w in head.parameters() if w.dim() == 4]
+        assert convs == [(64, 13), (3, 64)]
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_silent_head_leaves_the_backbones_image_only_in_the_additive_form(digits, additive):
+    model, stage = build(digits, additive=additive)
+    for weight in model.res.G_ema.last.parameters():
+        torch.nn.init.zeros_(weight)
+    x = stage.draw()
+    ours, backbones = (metrics.generate(m.sample, x, 0, "cpu") for m in (model.eval(), model.mjr))
+    assert torch.equal(ours.images, backbones.images) == additive
+
+
+@pytest.mark.parametrize(
+    "ablation", [{"single_stage": True}, {"m_error": 0.5}, {"head_blocks": 1}, {"additive": True}]
+)
+def test_an_ablations_step_reads_nothing_back_from_its_device(digits, ablation):
+    s = replace(gan.PRESETS["demo"], **ablation)
+    model = (gan.SingleStage if s.single_stage else gan.ProReGen)(digits.layout, s).to("meta")
+    stage = model.stages(digits.train)[-1]
+    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, s).values())
+
+
+@pytest.mark.parametrize("name", ["cmnist", "mnistcorr"])
+def test_swap_exchanges_the_labels_and_keeps_the_images(name):
+    plain, swapped = (data.load(name, 0.95, demo=True, swap=swap) for swap in (False, True))
+    assert swapped.layout.attributes == plain.layout.attributes[::-1]
+    assert swapped.layout.x1_names == plain.layout.x2_names
+    for part in "train", "oracle_train", "held_out":
+        a, b = getattr(plain, part), getattr(swapped, part)
+        assert torch.equal(a.images, b.images) and b.extra.shape == (len(b), 0)
+        assert torch.equal(a.x1, b.x2) and torch.equal(a.x2, b.x1)
+        assert torch.equal(plain.layout.is_majority(a), swapped.layout.is_majority(b))
+
+
+def test_swap_reaches_the_flags_the_saved_files_and_a_second_scoring(tiny_presets, hasty_oracle):
+    gan.main([*DEMO, "--swap", "--out", "run"])
+    gan.main(["--sample", "run", "--x1", "7", "--x2", "3", "--samples", "1"])
+    row = json.loads(Path("samples/metadata.jsonl").read_text())
+    assert (row["colour"], row["digit"]) == ("7", "3")
+    metrics.main(["run", "--device", "cpu"])
+    again = json.loads(Path("run/results-oracle.json").read_text())
+    assert again["minority"] == metrics.load_results(Path("run"))["minority"]
+
+
+def test_head_ablations_share_a_stage_one_and_each_gets_its_own_folder(tiny_presets):
+    gan.main([*DEMO, "--out", "plain"])
+    for flags in "--m-error 50%", "--head-blocks 1", "--additive":
+        gan.main([*DEMO, *flags.split(), "--stage1", "plain"])
+    runs = sorted(Path("runs").iterdir())
+    names = [run.name.split("seed0-")[1] for run in runs]
+    assert names == ["additive=True", "head_blocks=1", "m_error=0.5"]
+    with np.load("plain/samples.npz") as plain:
+        for run in runs:
+            same = (np.load(run / "samples.npz")["images"] == plain["images"]).all((1, 2, 3))
+            assert np.array_equal(same, plain["x1"] == plain["x2"])
+    for flag, cause in ("--swap", "swap is False there"), ("--single-stage", "no stage I"):
+        with pytest.raises(InputError, match=cause):
+            gan.main([*DEMO, flag, "--stage1", "plain"])
+
+
+@pytest.mark.parametrize(
+    "script, flags, cause",
+    [
+        (gan, "--m-error 50", "not a share"),
+        (gan, "--head-blocks 3", "invalid choice"),
+        (baselines, "--method naive --single-stage", "unrecognized"),
+        (baselines, "--method naive --model ddpm --no-inject", "unrecognized"),
+    ],
+)
+def test_an_ablation_that_cannot_act_is_refused(capsys, script, flags, cause):
+    with pytest.raises(SystemExit) as stopped:
+        script.main(flags.split())
+    assert stopped.value.code != 0 and cause in capsys.readouterr().err.splitlines()[-1]
