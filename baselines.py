@@ -124,14 +124,10 @@ class Stage:
 MIN_SIGMA = 0.6  # departure: the original lets a pixel's σ fall to almost zero
 
 
-def bottleneck(c_in: int, width: int, c_out: int) -> nn.Sequential:
-    sizes = (c_in, width // 2, 1), (width // 2, width // 2, 3), (width // 2, c_out, 1)
+def bottleneck(width: int, c_out: int) -> nn.Sequential:
+    sizes = (width, width // 2, 1), (width // 2, width // 2, 3), (width // 2, c_out, 1)
     convs = (nn.Conv2d(a, b, kernel, padding=kernel // 2) for a, b, kernel in sizes)
     return nn.Sequential(*(layer for conv in convs for layer in (nn.GELU(), conv)))
-
-
-def beside(h: Tensor, pa: Tensor) -> Tensor:
-    return torch.cat([h, pa[:, :, None, None].expand(-1, -1, *h.shape[2:])], dim=1)
 
 
 def draw_normal(mu: Tensor, log_var: Tensor) -> Tensor:
@@ -145,13 +141,16 @@ class Level(nn.Module):
     def __init__(self, above: int, width: int, grow: int, n_z: int, n_pa: int) -> None:
         super().__init__()
         self.grow_h, self.grow_free = (nn.ConvTranspose2d(above, width, grow, grow) for _ in "hf")
-        self.prior = bottleneck(width, width, 2 * n_z)
-        self.posterior = bottleneck(2 * width + n_pa, width, 2 * n_z)
-        self.into_h, self.into_free = nn.Conv2d(n_z + n_pa, width, 1), nn.Conv2d(n_z, width, 1)
-        self.mix = bottleneck(width, width, width)
+        self.from_pa = nn.Linear(n_pa, width)
+        self.prior, self.posterior = bottleneck(width, 2 * n_z), bottleneck(width, 2 * n_z)
+        self.into_h, self.into_free = nn.Conv2d(n_z, width, 1), nn.Conv2d(n_z, width, 1)
+        self.mix = bottleneck(width, width)
 
-    def write(self, h: Tensor, z: Tensor, pa: Tensor) -> Tensor:
-        h = h + self.into_h(beside(z, pa))
+    def enter(self, h: Tensor, pa: Tensor) -> Tensor:
+        return self.grow_h(h) + self.from_pa(pa)[:, :, None, None]
+
+    def write(self, h: Tensor, z: Tensor) -> Tensor:
+        h = h + self.into_h(z)
         return h + self.mix(h)
 
 
@@ -164,9 +163,9 @@ class HVAE(nn.Module):
     def __init__(self, layout: Layout, s: vae.Settings) -> None:
         super().__init__()
         n_pa, w, quarter = layout.n1 + layout.n2 + layout.n_extra, s.width, layout.size // 4
-        levels = (1, 4 * w, 1, s.latent), (4 * w, 2 * w, quarter, 4), (2 * w, w, 2, 2)
+        levels = (1, 2 * w, 1, s.latent), (2 * w, 2 * w, quarter, 4), (2 * w, w, 2, 2)
         self.levels = nn.ModuleList(Level(*sizes, n_pa) for sizes in levels)
-        downs = (layout.channels, w, 4, 2, 1), (w, 2 * w, 4, 2, 1), (2 * w, 4 * w, quarter, 1, 0)
+        downs = (layout.channels, w, 4, 2, 1), (w, 2 * w, 4, 2, 1), (2 * w, 2 * w, quarter, 1, 0)
         self.encoder = nn.ModuleList(nn.Conv2d(*sizes) for sizes in downs)
         self.last = nn.Sequential(nn.GELU(), nn.ConvTranspose2d(w, 2 * layout.channels, 4, 2, 1))
         self.register_buffer("epsilon", torch.zeros(()))
@@ -179,7 +178,7 @@ class HVAE(nn.Module):
         """Each pixel's μ and σ."""
         h = pa.new_zeros(len(pa), 1, 1, 1)
         for level, z in zip(self.levels, zs, strict=True):
-            h = level.write(level.grow_h(h), z, pa)
+            h = level.write(level.enter(h, pa), z)
         return self.pixels(h)
 
     def from_prior(self, n: int) -> list[Tensor]:
@@ -190,7 +189,7 @@ class HVAE(nn.Module):
             free = free + level.into_free(zs[-1])
         return zs
 
-    def abduct(self, y: Tensor, pa: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+    def abduct(self, y: Tensor, pa: Tensor, toll: float = 1) -> tuple[list[Tensor], Tensor, Tensor]:
         """All that y holds besides its parents: the latents, and the pixel noise u that they leave
         unexplained. Third comes the free energy: the negative ELBO, over the size of y."""
         seen = [self.encoder[0](y)]
@@ -199,13 +198,13 @@ class HVAE(nn.Module):
         zs, kl = [], y.new_zeros(())
         h = free = y.new_zeros(len(y), 1, 1, 1)
         for level in self.levels:
-            h, free = level.grow_h(h), level.grow_free(free)
+            h, free = level.enter(h, pa), level.grow_free(free)
             mu, log_var = level.prior(free).chunk(2, dim=1)
             # The posterior is given in the prior's own units, so its KL term is the usual one.
-            offset = level.posterior(beside(torch.cat([h, seen.pop()], dim=1), pa)).chunk(2, dim=1)
-            kl = kl + vae.kl_divergence(*offset).sum()
+            offset = level.posterior(h + seen.pop()).chunk(2, dim=1)
+            kl = kl + vae.kl_divergence(*offset).sum() * (toll if zs else 1)
             zs.append(mu + (log_var / 2).exp() * draw_normal(*offset))
-            h, free = level.write(h, zs[-1], pa), free + level.into_free(zs[-1])
+            h, free = level.write(h, zs[-1]), free + level.into_free(zs[-1])
         mu, sigma = self.pixels(h)
         u = (y - mu) / sigma
         return zs, u, (u.square() / 2 + sigma.log()).mean() + kl / y.numel()
@@ -234,7 +233,10 @@ class CausalHVAE(nn.Module):
 
     def pretrain(self, batch: Split, optimisers: list[Adam], i: int) -> dict[str, Tensor]:
         y, hvae = to_float(batch.images), self.mjr.hvae
-        _, _, energy = hvae.abduct(y, condition(batch, self.layout))
+        # Ours: the lower levels learn faster, and would take over the shapes that their prior
+        # cannot draw. So their KL terms weigh more at first, until half-way.
+        toll = max(1, 5 - 8 * i / self.s.steps1)
+        _, _, energy = hvae.abduct(y, condition(batch, self.layout), toll)
         losses = {"energy": energy, "classifiers": self.mjr.classify.loss(y, batch)}
         lr = self.s.lr * min((i + 1) / 100, 1, 2 * (1 - i / self.s.steps1))  # as in vae.py
         for optimiser, loss in zip(optimisers, losses.values(), strict=True):
