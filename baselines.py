@@ -139,8 +139,9 @@ class Level(nn.Module):
     and `free`, which never meets the parents. The prior reads `free`, so it ignores them."""
 
     def __init__(self, above: int, width: int, grow: int, n_z: int, n_pa: int) -> None:
-        super().__init__()
-        self.grow_h, self.grow_free = (nn.ConvTranspose2d(above, width, grow, grow) for _ in "hf")
+        super().__init__()  # the maps come with `above` channels, and their side grows `grow` times
+        self.grow_h = nn.ConvTranspose2d(above, width, grow, grow)
+        self.grow_free = nn.ConvTranspose2d(above, width, grow, grow)
         self.from_pa = nn.Linear(n_pa, width)
         self.prior, self.posterior = bottleneck(width, 2 * n_z), bottleneck(width, 2 * n_z)
         self.into_h, self.into_free = nn.Conv2d(n_z, width, 1), nn.Conv2d(n_z, width, 1)
@@ -195,14 +196,14 @@ class HVAE(nn.Module):
         seen = [self.encoder[0](y)]
         for conv in self.encoder[1:]:
             seen.append(conv(F.gelu(seen[-1])))
-        zs, kl = [], y.new_zeros(())
-        h = free = y.new_zeros(len(y), 1, 1, 1)
+        zs: list[Tensor] = []
+        kl, h, free = y.new_zeros(()), y.new_zeros(len(y), 1, 1, 1), y.new_zeros(len(y), 1, 1, 1)
         for level in self.levels:
             h, free = level.enter(h, pa), level.grow_free(free)
             mu, log_var = level.prior(free).chunk(2, dim=1)
             # The posterior is given in the prior's own units, so its KL term is the usual one.
             offset = level.posterior(h + seen.pop()).chunk(2, dim=1)
-            kl = kl + vae.kl_divergence(*offset).sum() * (toll if zs else 1)
+            kl = kl + vae.kl_divergence(*offset).sum() * (toll if zs else 1)  # 1 for the top level
             zs.append(mu + (log_var / 2).exp() * draw_normal(*offset))
             h, free = level.write(h, zs[-1]), free + level.into_free(zs[-1])
         mu, sigma = self.pixels(h)
@@ -220,15 +221,17 @@ class CausalHVAE(nn.Module):
     def __init__(self, layout: Layout, s: vae.Settings) -> None:
         super().__init__()
         self.layout, self.s = layout, s
-        self.mjr: Any = nn.ModuleDict({"hvae": HVAE(layout, s), "classify": Classifiers(layout)})
-        self.tuned = deepcopy(self.mjr.hvae)
+        hvae = HVAE(layout, s)
+        # Named as ProReGen's backbone is, since that is what --stage1 takes from a run.
+        self.mjr: Any = nn.ModuleDict({"hvae": hvae, "classify": Classifiers(layout)})
+        self.tuned = deepcopy(hvae)
         self.lagrange = nn.ParameterList([torch.zeros(())])  # λ
 
     def classify(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.mjr.classify(y)
 
     def sample(self, x: Labels) -> Tensor:
-        hvae = self.tuned if self.s.steps2 else self.mjr.hvae
+        hvae: HVAE = self.tuned if self.s.steps2 else self.mjr.hvae
         return hvae.decode(hvae.from_prior(len(x)), condition(x, self.layout))[0].clamp(-1, 1)
 
     def pretrain(self, batch: Split, optimisers: list[Adam], i: int) -> dict[str, Tensor]:

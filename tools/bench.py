@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{'':14}{'parameters':>12}{'s a step':>12}{'s an epoch':>12}{'to naive':>12}")
     for model, family in baselines.FAMILIES.items():
         s = replace(family.preset(args.preset, "cmnist"), batch1=BATCH, batch2=BATCH)
-        makers = baselines.Naive, baselines.Reweighted, family.ProReGen
+        makers: list[Any] = [baselines.Naive, baselines.Reweighted, family.ProReGen]
         nets = (m(layout, s).to(args.device, memory_format=torch.channels_last) for m in makers)
         stages = [stage for net in nets for stage in net.stages(train)]
         times = seconds_per_step(stages, s, args.steps, args.device)
