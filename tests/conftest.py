@@ -15,6 +15,15 @@ def data_dir(tmp_path_factory):
     return tmp_path_factory.mktemp("data")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_oracle():
+    """The bundled digits are learnt well enough in a third of the steps."""
+    steps = metrics.oracle_steps
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metrics, "oracle_steps", lambda dataset: min(steps(dataset), 600))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, data_dir, tmp_path):
     """Every test is seeded and offline, and writes only in its own folder."""

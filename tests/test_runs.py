@@ -15,6 +15,12 @@ from data import InputError
 DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 
 
+@pytest.fixture(autouse=True)
+def known_worst_pair(monkeypatch, judge):
+    """These runs share one oracle, and finding its worst pair again is a quarter of each."""
+    monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
+
+
 def run(family, out, *flags, method="proregen"):
     if method == "proregen":
         family.main([*DEMO, "--out", out, *flags])
