@@ -41,6 +41,7 @@ from imagesets.base import to_uint8 as to_uint8
 
 DATASETS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
 GENERATED = ("cmnist", "mnistcorr", "ccifar")  # x2 is drawn on, so no strength is the natural one
+CHOSEN_BY = ("dataset", "corr", "attributes", "size", "swap", "unseen", "preset", "seed")  # flags
 MAX_SAMPLES = 1_000_000  # they are held in memory
 
 
@@ -56,6 +57,21 @@ def swapped(dataset: Dataset) -> Dataset:
     return Dataset(layout, *(Split(s.x2, s.x1, s.extra[:, :0], s.images) for s in splits))
 
 
+def without_pairs(dataset: Dataset, share: float, seed: int) -> Dataset:
+    """A share of the minority's pairs leaves the training set. The judge keeps its images."""
+    layout, train = dataset.layout, dataset.train
+    rare = layout.pair(train[~layout.is_majority(train)]).unique()
+    if not 0 < (n := round(share * len(rare))) < len(rare):
+        raise InputError(
+            f"--unseen {share} takes {n} of the {len(rare)} minority pairs. "
+            "Give a share that takes some and leaves some."
+        )
+    gone = rare[torch.randperm(len(rare), generator=torch.Generator().manual_seed(seed))[:n]]
+    have = tuple(torch.tensor(layout.have).index_fill(0, gone, 0).tolist())
+    layout = replace(layout, unseen=tuple(sorted(gone.tolist())), have=have)
+    return replace(dataset, layout=layout, train=train[~layout.is_unseen(train)])
+
+
 def load(
     name: str = "cmnist",
     corr: float | str = 0.99,
@@ -65,6 +81,7 @@ def load(
     attributes: tuple[str, str] | None = None,
     size: int | None = None,
     swap: bool = False,
+    unseen: float | None = None,
 ) -> Dataset:
     """A dataset by name, or a folder of images with the two attributes to read and a size.
 
@@ -73,7 +90,7 @@ def load(
     if name in GENERATED and corr == "natural":
         raise InputError(f"{name} has no natural correlation. Use --corr 0.99 or --corr balanced.")
     if swap and name not in DATASETS:  # a folder's majority has to be found anew
-        return load(name, corr, seed, data_dir, demo, attributes and attributes[::-1], size)
+        attributes, swap = attributes and attributes[::-1], False
     choice = Choice(name, corr, seed, data_dir or default_data_dir(), demo, attributes, size)
     dataset = DATASETS.get(name, own).build(choice)
     if swap:
@@ -82,7 +99,8 @@ def load(
     if not isinstance(corr, str) and layout.is_majority(train).all():
         raise InputError(f"--corr {corr} leaves no minority image among {len(train):,}. Lower it.")
     have = layout.have or tuple(layout.counts(train).flatten().tolist())
-    return replace(dataset, layout=replace(layout, have=have))
+    dataset = replace(dataset, layout=replace(layout, have=have))
+    return without_pairs(dataset, unseen, seed) if unseen else dataset
 
 
 def parse_dataset(text: str) -> str:
@@ -127,6 +145,15 @@ def whole_number(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
+def add_data_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data-dir",
+        default=default_data_dir(),
+        type=lambda text: Path(text).expanduser(),
+        help="downloads and caches (default: $PROREGEN_DATA, else ~/.cache/proregen)",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that decide which images a script works on."""
     add = parser.add_argument
@@ -136,6 +163,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attributes", nargs=2, metavar=("X1", "X2"), help="a folder's two label columns")
     add("--size", type=int, choices=own.SIZES, help="the side of a folder's images (default: 32)")
     add("--swap", action="store_true", help="exchange x1 and x2, in flags and saved files too")
+    add("--unseen", type=parse_share, help="leave this share of the rare pairs out of training")
     add(
         "--preset",
         default="small",
@@ -143,12 +171,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="demo: bundled digits. small (default): sized for a CPU. paper: sized for a GPU",
     )
     add("--seed", default=0, type=whole_number(0), help="default: 0")
-    add(
-        "--data-dir",
-        default=default_data_dir(),
-        type=lambda text: Path(text).expanduser(),
-        help="downloads and caches (default: $PROREGEN_DATA, else ~/.cache/proregen)",
-    )
+    add_data_dir(parser)
 
 
 def chosen(args: argparse.Namespace) -> dict[str, Any]:
@@ -162,6 +185,7 @@ def chosen(args: argparse.Namespace) -> dict[str, Any]:
         "attributes": args.attributes and tuple(map(label_file.column_name, args.attributes)),
         "size": (args.size or own.SIZES[0]) if is_folder else None,
         "swap": args.swap,
+        "unseen": getattr(args, "unseen", None) or None,
     }
 
 

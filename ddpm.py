@@ -48,6 +48,7 @@ class Settings:
     attributes: tuple[str, str] | None = None  # these two are for a folder of own images
     size: int | None = None
     swap: bool = False  # appendix F's ablation: x1 and x2 change places
+    unseen: float | None = None  # the share of rare pairs that training never meets
     preset: str = "small"
     seed: int = 0
     width: int = 32  # channels of the U-Net's first level; the others have twice as many

@@ -35,14 +35,15 @@ Scores = dict[str, Any]
 
 FORMAT = 1  # of results.json
 FEATURES = ("oracle", "inception")
-K = 5  # neighbours, for density and coverage
+CORRECTNESS = ("correctness", "x1_correctness", "x2_correctness")
+K = 5  # neighbours, for density, coverage and memorisation
 MAX_COMPARED = 1800  # images a side, except in the paper preset
 MIN_JUDGED = 5  # held-out images, below which the oracle's accuracy is not measured
 WEAK = 0.7  # an oracle that names less of some pair's real images is too weak to judge
 
 
 # ------------------------------------------------------------------------------------------------
-# Distances between two sets of feature vectors, in float64 on the CPU
+# Statistics, in float64 on the CPU
 
 
 def frechet_distance(real: Tensor, fake: Tensor) -> float:
@@ -90,6 +91,31 @@ def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, flo
     return int(inside.sum()) / (k * len(fake)), int((inside > 0).sum()) / len(real)
 
 
+def memorisation(images: Tensor, train: Tensor) -> float | None:
+    """The share of uint8 images that are near copies of one in `train`.
+
+    A near copy is at most half as far from its nearest training image as from its fifth nearest.
+    An image of the same kind as the training set's is about equally far from both.
+    """
+    if len(images) == 0 or len(train) < K:
+        return None
+
+    def pixels(block: Tensor) -> Tensor:  # at 14 × 14, so that blur does not hide a copy
+        return F.adaptive_avg_pool2d(block.cpu().float(), 14).flatten(1).double()
+
+    y, nearest = pixels(images), torch.empty(len(images), 0)
+    for block in train.split(1024):
+        distances = torch.cat([nearest, torch.cdist(y, pixels(block))], dim=1)
+        nearest = distances.topk(K, largest=False).values  # (N, K)
+    return float((nearest[:, 0] <= nearest[:, -1] / 2 + 0.01).double().mean())  # 0.01: rounding
+
+
+def wilson_interval(p: float, n: float, z: float = 1.96) -> list[float]:
+    """The 95% interval of a share p of n trials. Unlike p ± 2 σ, it holds near 0 and 1."""
+    centre, half = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
+    return [min(max((centre + sign * half) / (1 + z**2 / n), 0.0), 1.0) for sign in (-1, 1)]
+
+
 # ------------------------------------------------------------------------------------------------
 # The two networks that look at images
 
@@ -121,8 +147,8 @@ class Oracle(nn.Module):
 
 
 def oracle_steps(dataset: Dataset) -> int:
-    photos = min(len(dataset.oracle_train) // 5 + 50, 6000)  # about a dozen passes
-    return photos if dataset.layout.size > DIGIT_SIZE else 2000
+    steps = len(dataset.oracle_train) // 5 + 50  # about a dozen passes
+    return min(steps, 6000 if dataset.layout.size > DIGIT_SIZE else 2000)
 
 
 def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
@@ -252,10 +278,13 @@ class Judge:
         right1 = self.oracle.x1(features).argmax(1).cpu() == split.x1
         right2 = self.oracle.x2(features).argmax(1).cpu() == split.x2
         weight = 1 / self.layout.counts(split)[split.x1, split.x2].double()
-        return {
-            f"{prefix}correctness": float(weight[right].sum() / weight.sum())
+        scores: Scores = {
+            f"{prefix}correctness": float((weight * right).sum() / weight.sum())
             for prefix, right in (("", right1 & right2), ("x1_", right1), ("x2_", right2))
-        } | {"n_judged": len(split)}
+        }
+        n = float(weight.sum() ** 2 / weight.square().sum())  # uneven pairs count as fewer images
+        interval = wilson_interval(scores["correctness"], n) if len(split) else None
+        return scores | {"interval": interval, "n_judged": len(split)}
 
     def worst_pair(self) -> Scores:
         """The pair whose held-out images the oracle names worst, of those that have enough."""
@@ -280,6 +309,11 @@ class Judge:
         scores = {"frechet": frechet, "coverage": coverage, "density": density}
         return scores | {"n_generated": len(fake), "n_real": len(real)}
 
+    def copied(self, split: Split) -> Scores:
+        """Equally many of each pair, since the search through the training set is slow."""
+        rows = rank_within(self.layout.pair(split)).argsort(stable=True)[:MAX_COMPARED]
+        return {"memorisation": memorisation(split.images[rows], self.dataset.train.images)}
+
     def score_group(self, samples: Split) -> Scores | None:
         if len(samples) == 0:
             return None
@@ -294,19 +328,22 @@ class Judge:
         # What a perfect generator would score: as many other real images in the samples' place.
         perfect = self.first(self.dataset.oracle_train, counts)
         scores["real"] = self.correctness(real) | self.distances(reference, perfect, keep=True)
+        if not self.layout.is_majority(samples).any():
+            scores |= self.copied(samples)
+            scores["real"] |= self.copied(real)
         if len(real) < MIN_JUDGED:
-            scores["real"] |= dict.fromkeys(("correctness", "x1_correctness", "x2_correctness"))
+            scores["real"] |= dict.fromkeys((*CORRECTNESS, "interval", "memorisation"))
         return scores
 
     def score(self, samples: Split) -> Scores:
-        majority = self.layout.is_majority(samples)
+        majority, unseen = self.layout.is_majority(samples), self.layout.is_unseen(samples)
         return {
             "features": self.features,
             "source": self.layout.source,
             "oracle_worst": self.worst,
             "majority": self.score_group(samples[majority]),
-            "minority": self.score_group(samples[~majority]),
-        }
+            "minority": self.score_group(samples[~majority & ~unseen]),
+        } | ({"unseen": self.score_group(samples[unseen])} if self.layout.unseen else {})
 
 
 def describe_oracle(worst: Scores) -> str:
@@ -325,10 +362,11 @@ def describe_oracle(worst: Scores) -> str:
 
 def table(results: Scores) -> str:
     distance = "FID" if results["features"] == "inception" else "Fréchet"
-    keys = ("correctness", "x1_correctness", "x2_correctness", "frechet", "coverage", "density")
+    keys = (*CORRECTNESS, "frechet", "coverage", "density")
     titles = ("correct", "x1", "x2", distance, "coverage", "density", "judged", "compared")
     lines = [f"{results['features'] + ' features':18}" + "".join(f"{t:>10}" for t in titles)]
-    for group in "majority", "minority":
+    groups = [group for group in ("majority", "minority", "unseen") if group in results]
+    for group in groups:
         if results[group] is None:
             lines.append(f"{group:18}not measured: no samples")
             continue
@@ -337,6 +375,13 @@ def table(results: Scores) -> str:
             cells += [str(row["n_judged"]), f"{row['n_generated']}:{row['n_real']}"]
             note = "  (- is not measured: too few images)" if row["frechet"] is None else ""
             lines.append(f"{name:18}" + "".join(f" {cell:>9}" for cell in cells) + note)
+    for group in groups[1:]:
+        if (row := results[group]) and "interval" in row:  # older results have neither figure
+            low, high = row["interval"]
+            rates = row["memorisation"], row["real"]["memorisation"]
+            ours, real = ("not measured" if rate is None else f"{rate:.3f}" for rate in rates)
+            lines.append(f"The 95% interval of {group} correctness is {low:.3f} to {high:.3f}")
+            lines.append(f"Near copies of a training image: {ours} (held-out real images: {real})")
     for group, row in results.get("classifiers", {}).items():
         x1, x2 = ("-" if row[key] is None else f"{row[key]:.3f}" for key in ("x1", "x2"))
         lines.append(f"The method's own classifiers on real {group} images: x1 {x1}, x2 {x2}")
@@ -443,6 +488,15 @@ def load_results(run: Path) -> Scores:
     return results
 
 
+def dataset_of(run: Path, results: Scores, data_dir: Path) -> Dataset:
+    """The set that a finished run was trained on."""
+    flags = {key: results["settings"].get(key) for key in data.CHOSEN_BY}
+    dataset = data.from_arguments(argparse.Namespace(data_dir=data_dir, **flags))
+    if results.get("source", dataset.layout.source) != dataset.layout.source:
+        raise InputError(f"the images or labels have changed since {run}. Restore them.")
+    return dataset
+
+
 def parse_device(text: str) -> torch.device:
     """The type of --device."""
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
@@ -477,16 +531,15 @@ def main(argv: list[str] | None = None) -> None:
     results: Scores = {"features": "inception" if args.preset == "paper" else "oracle"}
     if args.source.is_dir():  # a run knows its own data
         path, results = args.source / "samples.npz", load_results(args.source)
-        keys = ("dataset", "corr", "attributes", "size", "swap", "preset", "seed")
-        own = {key: results["settings"].get(key) for key in keys}
+        own = {key: results["settings"].get(key) for key in data.CHOSEN_BY}
         parser.set_defaults(**own)
         args = parser.parse_args(argv)
         if any(getattr(args, key) != value for key, value in own.items()):
             raise InputError(f"{args.source} was trained with {own}. Leave those flags out.")
+        dataset = dataset_of(args.source, results, args.data_dir)
+    else:
+        dataset = data.from_arguments(args)
     features = args.features or results["features"]
-    dataset = data.from_arguments(args)
-    if results.get("source", dataset.layout.source) != dataset.layout.source:
-        raise InputError(f"the images or labels have changed since {args.source}. Restore them.")
     samples = data.load_npz(path, dataset.layout)
     results |= Judge(dataset, args.data_dir, args.device, features, args.preset).score(samples)
     print(table(results))

@@ -70,6 +70,7 @@ class Layout:
     n_extra: int = 0  # columns of Labels.extra: none, or the four of a zigzag's end points
     have: tuple[int, ...] = ()  # how many images each pair has, for --balance
     source: str = ""  # which files the set was made from, where that can differ between runs
+    unseen: tuple[int, ...] = ()  # the pairs that --unseen took out of the training set
 
     @property
     def n1(self) -> int:
@@ -84,6 +85,9 @@ class Layout:
 
     def is_majority(self, labels: Labels) -> Tensor:
         return labels.x2 == labels.x1.new_tensor(self.pairing)[labels.x1]
+
+    def is_unseen(self, labels: Labels) -> Tensor:
+        return torch.isin(self.pair(labels), labels.x1.new_tensor(self.unseen))
 
     def pair(self, labels: Labels) -> Tensor:
         """One number for each (x1, x2), in the order in which a grid is read."""

@@ -1,11 +1,13 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torchvision
 from scipy.spatial.distance import cdist
+from scipy.stats import binomtest
 
 import data
 import metrics
@@ -132,3 +134,45 @@ def test_inception_features_equal_torchvisions_at_any_batch_size(digits, tmp_pat
     net = metrics.load_inception(tmp_path)
     torch.testing.assert_close(metrics.inception_features(net, images, CPU), expected)
     torch.testing.assert_close(metrics.inception_features(net, images[:1], CPU), expected[:1])
+
+
+@pytest.mark.parametrize("p, n", [(0.0, 10), (0.81, 100), (0.97, 9000), (1.0, 200)])
+def test_the_interval_is_scipys_wilson_interval(p, n):
+    expected = binomtest(round(p * n), n).proportion_ci(method="wilson")
+    assert metrics.wilson_interval(p, n) == pytest.approx(list(expected), abs=1e-4)
+
+
+def test_uneven_pairs_widen_the_interval(judge, digits):
+    """One image weighs as much as the other pair's ten: together they count as 40 / 11."""
+    pair = digits.layout.pair(digits.held_out)
+    scores = judge.correctness(digits.held_out[pair == 1].join(digits.held_out[pair == 2][:1]))
+    expected = metrics.wilson_interval(scores["correctness"], 40 / 11)
+    assert scores["interval"] == pytest.approx(expected)
+
+
+def test_a_sampler_that_returns_training_images_is_found_out(judge, digits):
+    minority = digits.train[~digits.layout.is_majority(digits.train)]
+
+    def noisy_copies(x):
+        rows = (digits.layout.pair(x)[:, None] == digits.layout.pair(minority)).int().argmax(1)
+        y = data.to_float(minority.images[rows])
+        return y + 0.05 * torch.randn_like(y)
+
+    results = judge.score(metrics.generate(noisy_copies, minority, 0, CPU))
+    assert results["minority"]["memorisation"] == 1
+    assert results["minority"]["real"]["memorisation"] < 0.05
+    assert "Near copies of a training image: 1.000" in metrics.table(results)
+
+
+def test_a_copy_counts_however_often_the_training_set_holds_it(digits):
+    images = digits.train.images[:3]
+    assert metrics.memorisation(images, images.repeat(6, 1, 1, 1)) == 1
+    assert metrics.memorisation(images, images) is None
+
+
+def test_results_without_an_interval_are_still_shown():
+    with open(Path(__file__).parent.parent / "docs/results.jsonl", encoding="utf-8") as rows:
+        results = json.loads(next(rows))
+    results["minority"].pop("interval", None)
+    shown = metrics.table(results)
+    assert f"{results['minority']['correctness']:.3f}" in shown and "interval" not in shown
