@@ -73,7 +73,19 @@ class Settings:
 
 
 PRESETS = {
-    "demo": Settings(preset="demo", width_g=16, width_d=16, steps1=1500, steps2=600, samples=2000),
+    "demo": Settings(  # when time is short, many small batches get further than a few large ones
+        preset="demo",
+        width_g=16,
+        width_d=16,
+        steps1=2000,
+        steps2=1500,
+        batch1=32,
+        batch2=8,
+        lr_g=2e-3,
+        lr_d=1e-3,
+        lr_res=4e-4,
+        samples=2000,
+    ),
     "small": Settings(),
     "paper": Settings(  # Table 11's sizes, Table 13's batch and section 5's evaluation
         preset="paper",

@@ -25,7 +25,9 @@ def test_the_losses_are_equation_5s_logarithms():
     assert gan.generator_loss(fake) == pytest.approx(-math.log(0.3))
 
 
-def test_a_short_training_beats_naive_on_the_minority(tmp_path):
+def test_a_short_training_beats_naive_on_the_minority(tmp_path, monkeypatch):
+    # The small preset's batches and rates: the demo's need more steps than a test can take.
+    monkeypatch.setitem(gan.PRESETS, "demo", gan.Settings(width_g=16, width_d=16))
     flags = "--preset demo --corr 0.95 --device cpu --steps1 500 --steps2 200 --samples 500"
     gan.main([*flags.split(), "--out", "proregen"])
     baselines.main([*flags.split(), "--method", "naive", "--out", "naive"])
