@@ -42,12 +42,12 @@ def test_minority_images_move_the_backbone_only_in_a_single_stage(digits, single
 def test_a_single_stage_has_lopsided_batches_and_the_steps_of_both(digits):
     model, stage = build(digits, single_stage=True)
     assert stage.steps == model.s.steps1 + model.s.steps2
-    assert digits.layout.is_majority(stage.draw()).tolist() == [False] * 3 + [True] * 61
+    assert digits.layout.is_majority(stage.draw()).tolist() == [False] * 2 + [True] * 30
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.8, 1])
 def test_m_error_changes_the_stated_share_of_gamma(digits, share):
-    model, stage = build(digits, m_error=share)
+    model, stage = build(digits, m_error=share, batch2=32)
     given = []
     for head in model.res.G, model.res.D, model.res.G_ema:
         head.register_forward_pre_hook(lambda net, inputs: given.append(inputs[1]))
