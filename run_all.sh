@@ -8,6 +8,8 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 python=.venv/bin/python
+# Or glibc hands a step's memory back to the system, and the next step has to fault it in again.
+export MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
 
 fail() {
   echo "error: $*" >&2
