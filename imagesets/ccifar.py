@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 from torchvision.datasets import CIFAR10
 
@@ -17,7 +18,8 @@ Photos = tuple[Tensor, Tensor]  # clean images (N, 3, 32, 32) uint8, and their i
 
 def from_torchvision(data_dir: Path, train: bool) -> Photos:
     try:
-        cifar = CIFAR10(data_dir, train=train, download=True)
+        with FileLock(data_dir / "cache" / "cifar10.lock"):  # runs that start together wait
+            cifar = CIFAR10(data_dir, train=train, download=True)
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(
             f"CIFAR-10 could not be read or downloaded. Put cifar-10-batches-py in {data_dir}, or "

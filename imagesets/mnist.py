@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 from torchvision.datasets import MNIST
 
@@ -17,7 +18,8 @@ Digits = tuple[Tensor, Tensor]  # grey images (N, 28, 28) uint8, and their class
 def mnist(data_dir: Path) -> tuple[Digits, Digits]:
     """MNIST's training and test digits."""
     try:
-        train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
+        with FileLock(data_dir / "cache" / "mnist.lock"):  # runs that start together wait
+            train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(
             f"MNIST could not be read or downloaded. Put its four unpacked *-ubyte files in "
