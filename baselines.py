@@ -329,6 +329,13 @@ METHODS = {"naive": Naive, "reweight": Reweighted, "chvae": CausalHVAE, "causalg
 OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}  # whose settings and loop they use
 
 
+def adapted(s: Any) -> Any:
+    """A family's settings, as its baseline takes them."""
+    if s.method == "chvae":
+        return replace(s, batch1=32, batch2=32)  # the original's
+    return replace(s, steps1=s.steps1 + s.steps2, steps2=0)  # one stage, as long as both
+
+
 def choose_family(argv: list[str] | None) -> str:
     """The family has flags of its own, so it is found before the other flags are read."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -359,11 +366,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.stage1 and args.steps1 is None and args.method != "chvae":
             s = replace(s, steps2=0)  # a finished baseline, to be sampled another way
         args.out = args.out or family.default_folder(s)
-        if args.method == "chvae":
-            s = replace(s, batch1=32, batch2=32)  # the original's
-        else:  # one stage, as long as both
-            s = replace(s, steps1=s.steps1 + s.steps2, steps2=0)
-        family.experiment(METHODS[args.method], s, args)
+        family.experiment(METHODS[args.method], adapted(s), args)
     else:
         parser.error(f"give --method to train ({', '.join(METHODS)}), or --sample RUN")
 

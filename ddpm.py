@@ -337,6 +337,13 @@ class Stage:
         return {"loss": loss.detach()}
 
 
+def compile_networks(model: nn.Module) -> None:
+    """In place, so that the weights keep their names. On a GPU, this mode records CUDA graphs."""
+    for net in model.modules():
+        if isinstance(net, UNet):
+            net.compile(mode="reduce-overhead")
+
+
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
     """Carry on from state["step"], which counts through all the stages."""
     end = 0
@@ -440,8 +447,11 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
             print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
+            if getattr(args, "compile", False):
+                compile_networks(model)
             train(model, stages, s, state, run)
-            metrics.evaluate(model.eval().sample, judge, run, asdict(s), state["seconds"])
+            with torch.compiler.set_stance("force_eager"):  # a graph overwrites its last output
+                metrics.evaluate(model.eval().sample, judge, run, asdict(s), state["seconds"])
         print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
 
 
@@ -523,6 +533,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample-steps", type=count(1, T), help=f"{T}: ancestral sampling. Fewer: DDIM")
     add("--guidance", type=parse_guidance, help="classifier-free; try 2 (default: 1, which is off)")
     add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
+    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
     add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")
@@ -550,6 +561,7 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-DM, or sample from it.")
     add_arguments(parser)
+    parser.add_argument("--variant", choices=("paper",), help="only gan.py has plus")
     add = parser.add_argument_group("our ablation").add_argument
     add("--no-inject", dest="inject", action="store_false", help="hide stage I's features from II")
     args = parser.parse_args(argv)

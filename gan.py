@@ -4,6 +4,7 @@ Stage I learns the backbone, a GAN conditioned on x1, from the majority. Stage I
 learns two small heads, conditioned on γ = x2 - m(x1), from the minority.
 
     python gan.py --dataset cmnist --corr 0.99      # train, score and draw; repeat it to resume
+    python gan.py --corr 0.995 --variant plus       # our own stage II, in place of the paper's
     python gan.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
 
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
@@ -70,6 +71,8 @@ class Settings:
     m_error: float = 0.0
     head_blocks: int = 2
     additive: bool = False
+    # Ours, in place of the paper's stage II:
+    variant: str = "paper"  # or "plus"
 
 
 PRESETS = {
@@ -100,7 +103,7 @@ PRESETS = {
     ),
 }
 HEAD_ABLATIONS = ("m_error", "head_blocks", "additive")  # free to differ in --stage1, as are these:
-AFTER_STAGE1 = (*HEAD_ABLATIONS, "steps2", "batch2", "lr_res", "samples", "features")
+AFTER_STAGE1 = (*HEAD_ABLATIONS, "variant", "steps2", "batch2", "lr_res", "samples", "features")
 
 
 def preset(name: str, dataset: str) -> Settings:
@@ -381,6 +384,13 @@ class Stage:
         return {"loss_g": loss_g.detach(), "loss_d": loss_d.detach()}
 
 
+def compile_networks(model: nn.Module) -> None:
+    """In place, so that the weights keep their names. On a GPU, this mode records CUDA graphs."""
+    for net in model.get_submodule("mjr").modules():  # plus's R1 cannot run through a graph
+        if isinstance(net, Generator | Discriminator):
+            net.compile(mode="reduce-overhead")
+
+
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
     """Carry on from state["step"], which counts through all the stages."""
     end = 0
@@ -484,10 +494,101 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
             print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
+            if getattr(args, "compile", False):
+                compile_networks(model)
             train(model, stages, s, state, run)
             classify = getattr(model.eval(), "classify", None)  # a causal baseline has classifiers
-            metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
+            with torch.compiler.set_stance("force_eager"):  # a graph overwrites its last output
+                metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
         print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
+
+
+# ------------------------------------------------------------------------------------------------
+# Ours, and not in the paper: --variant plus, another stage II. docs/method.md measures each part.
+
+
+class ScaledHead(nn.Module):
+    """It changes each pixel by an amount that γ scales, so all pairs share what each x2 teaches."""
+
+    def __init__(self, layout: Layout, width: int = 16) -> None:
+        super().__init__()
+        self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
+        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
+        self.write.weight.detach().mul_(0.1)
+        self.scale = nn.Parameter(torch.randn(layout.n2, width) / 2)
+        self.gain = nn.Parameter(torch.zeros(layout.n2, width))  # a dark image needs a larger step
+        self.shift = nn.Parameter(torch.zeros(layout.n2, layout.n1))  # of the backbone's condition
+
+    def forward(self, y: Tensor, gamma: Tensor) -> Tensor:
+        scale = (gamma @ self.scale) * (gamma @ self.gain).exp()  # (B, width), and 0 where γ is
+        return y + self.write(self.read(y + 1) * scale[:, :, None, None])
+
+
+class Critic(nn.Module):
+    """Two opinions. One sees shapes, but soon knows a few hundred images by heart. The other sees
+    one pixel at a time, so it cannot."""
+
+    def __init__(self, layout: Layout, s: Settings, width: int = 32) -> None:
+        super().__init__()
+        n_c = layout.n1 + layout.n2
+        self.shapes = Discriminator(layout, replace(s, width_d=8), n_c)
+        self.pixels = nn.Sequential(nn.Conv2d(layout.channels, width, 1, 2), nn.LeakyReLU(0.2))
+        self.pixels.extend([nn.Conv2d(width, width, 1), nn.LeakyReLU(0.2)])
+        self.score = nn.Linear(width, 1 + n_c)
+
+    def forward(self, y: Tensor, c: Tensor) -> Tensor:
+        scores = self.score(10 * self.pixels(y + 1).mean((2, 3)))  # a mean varies little
+        by_pixels = scores[:, 0] + (scores[:, 1:] * c).sum(1)
+        return torch.stack([self.shapes(y, c), by_pixels], dim=1)  # (B, 2) logits of "real"
+
+
+class Plus(ProReGen):
+    def __init__(self, layout: Layout, s: Settings) -> None:
+        super().__init__(layout, s)
+        self.res = GAN(ScaledHead(layout), Critic(layout, s), 5e-3, 2e-3, beta1=0.0)
+
+    def through(self, head: Any, x: Labels) -> Tensor:
+        """γ also moves the frozen generator's condition, for an x2 that no head could paint on."""
+        gamma = residual(self.m, x)
+        return head(self.mjr.G_ema(self.mjr.z(x), self.mjr.c(x) + gamma @ head.shift), gamma)
+
+    def generate(self, x: Labels) -> Tensor:
+        return self.through(self.res.G, x)
+
+    def discriminate(self, y: Tensor, x: Labels) -> Tensor:
+        c = torch.cat([one_hot(x.x1, self.layout.n1), one_hot(x.x2, self.layout.n2)], dim=1)
+        return self.res.D(y, c)
+
+    def sample(self, x: Labels) -> Tensor:
+        return self.through(self.res.G_ema, x).clamp(-1, 1)
+
+    def stages(self, train: Split) -> list[Stage]:
+        one, two = super().stages(train)
+        return [one, PlusStage("II", self, self.res, lambda: two.draw()[:16], two.steps)]
+
+
+class PlusStage(Stage):
+    R1, SHIFT_COST = 3.0, 0.005
+
+    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
+        (opt_g, opt_d), nets, D = optimisers, self.learner, self.model.discriminate
+        decay, batch = min(1, 2 * (1 - i / self.steps)), self.draw()
+        y, y_hat = data.to_float(batch.images), self.model.generate(batch)
+        real = D(y.requires_grad_(i % 4 == 0), batch)
+        loss_d = discriminator_loss(real, D(y_hat.detach(), batch))
+        if y.requires_grad:  # R1 (Mescheder et al., 2018) keeps the critic smooth. One step in four
+            (slope,) = torch.autograd.grad(real.sum(), y, create_graph=True)  # pays for all four.
+            loss_d = loss_d + 4 * self.R1 / 2 * slope.square().sum() / len(y)
+        descend(opt_d, loss_d, nets.lr_d * decay)
+        # A shift that is not needed only blurs x1. An L1 cost holds that one at zero.
+        cost = self.SHIFT_COST * nets.G.get_parameter("shift").abs().sum()
+        descend(opt_g, loss_g := generator_loss(D(y_hat, batch)) + cost, nets.lr_g * decay)
+        nets.update_average(i, s.ema)
+        return {"loss_g": loss_g.detach(), "loss_d": loss_d.detach()}
+
+
+def build(layout: Layout, s: Settings) -> ProReGen:
+    return (Plus if s.variant == "plus" else SingleStage if s.single_stage else ProReGen)(layout, s)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -522,6 +623,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps2", type=count(0), help="steps of stage II (default: the preset's)")
     add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
     add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
+    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
     add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")
@@ -549,6 +651,7 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-GAN, or sample from it.")
     add_arguments(parser)
+    parser.add_argument("--variant", choices=("paper", "plus"), help="plus is our own stage II")
     add = parser.add_argument_group("the paper's ablations").add_argument
     add("--single-stage", action="store_true", help="train backbone and heads together (Table 1)")
     add("--m-error", type=data.parse_share, help="make this share of γ wrong (Table 12)")
@@ -556,11 +659,13 @@ def main(argv: list[str] | None = None) -> None:
     add("--additive", action="store_true", help="add the head's output to the backbone's image")
     args = parser.parse_args(argv)
     if args.sample:
-        sample({"proregen": ProReGen}, args)
+        sample({"proregen": build}, args)
     elif args.single_stage and args.stage1:
         raise InputError("--single-stage has no stage I to take from a run. Leave --stage1 out.")
+    elif args.variant == "plus" and any(vars(args)[k] for k in ("single_stage", *HEAD_ABLATIONS)):
+        raise InputError("the ablations change the paper's stage II. Leave --variant plus out.")
     else:
-        experiment(SingleStage if args.single_stage else ProReGen, settings_from(args), args)
+        experiment(build, settings_from(args), args)
 
 
 if __name__ == "__main__":

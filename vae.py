@@ -306,6 +306,13 @@ class Stage:
         return {"error": error.detach(), "kl": kl.detach()}
 
 
+def compile_networks(model: nn.Module) -> None:
+    """In place, so that the weights keep their names. On a GPU, this mode records CUDA graphs."""
+    for net in model.modules():
+        if isinstance(net, Decoder | Encoder):
+            net.compile(mode="reduce-overhead")
+
+
 def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
     """Carry on from state["step"], which counts through all the stages."""
     end = 0
@@ -409,9 +416,12 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
             stages = model.stages(dataset.train)
             save_checkpoint(run, state | {"weights": model.state_dict()})
             print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
+            if getattr(args, "compile", False):
+                compile_networks(model)
             train(model, stages, s, state, run)
             classify = getattr(model.eval(), "classify", None)  # a causal baseline has classifiers
-            metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
+            with torch.compiler.set_stance("force_eager"):  # a graph overwrites its last output
+                metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
         print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
 
 
@@ -447,6 +457,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps2", type=count(0), help="steps of stage II (default: the preset's)")
     add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
     add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
+    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
     add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")
@@ -474,6 +485,7 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-VAE, or sample from it.")
     add_arguments(parser)
+    parser.add_argument("--variant", choices=("paper",), help="only gan.py has plus")
     args = parser.parse_args(argv)
     if args.sample:
         sample({"proregen": ProReGen}, args)

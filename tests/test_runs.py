@@ -226,3 +226,17 @@ def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family, 
     assert set(theirs["weights"]) == {name for name in ours["weights"] if name.startswith("mjr.")}
     for name, w in theirs["weights"].items():  # a layer that reads the labels has x2's ten as well
         assert sum(w.shape) - sum(ours["weights"][name].shape) in (0, 10)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # raised inside torch.compile
+def test_compile_changes_no_weight_and_no_name(family, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def note(graph, inputs):  # in place of the real compiler, which takes minutes
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda net, mode: compile(net, backend=note))
+    torch.compiler.reset()
+    eager, compiled = run(family, "a"), run(family, "b", "--compile")
+    assert graphs and not changed(eager, compiled)

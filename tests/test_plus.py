@@ -1,0 +1,74 @@
+"""--variant plus keeps ProReGen's idea, and each of its parts acts."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from test_runs import DEMO, changed, run
+
+import data
+import gan
+import metrics
+from data import InputError
+
+PLUS = replace(gan.PRESETS["demo"], variant="plus")
+
+
+def test_it_shares_the_papers_stage_one_and_leaves_it_alone(tiny_presets):
+    paper, own = run(gan, "paper"), run(gan, "own", "--variant", "plus")
+    borrowed = run(gan, "borrowed", "--variant", "plus", "--stage1", "paper")
+    assert not changed(own, borrowed)
+    backbone = {name: w for name, w in own["weights"].items() if name.startswith("mjr.")}
+    assert not changed({"weights": backbone}, paper)
+    with np.load("paper/samples.npz") as a, np.load("own/samples.npz") as b:
+        assert np.array_equal((a["images"] == b["images"]).all((1, 2, 3)), a["x1"] == a["x2"])
+    gan.main(["--sample", "own", "--samples", "2"])
+    assert len(list(Path("samples").glob("*.png"))) == 2
+
+
+def test_the_head_learns_the_colours_of_pairs_that_it_never_met(judge):
+    """The backbone's part is played by real majority images, so that only stage II is on trial."""
+    dataset = data.load("cmnist", 0.9, demo=True, unseen=0.3)
+    layout, train, model = dataset.layout, dataset.train, gan.build(dataset.layout, PLUS)
+    majority = train[layout.is_majority(train)]
+    bank = data.to_float(torch.stack([majority.images[majority.x1 == i][:99] for i in range(10)]))
+    model.mjr.G_ema.forward = lambda z, c: bank[c.argmax(1), torch.randint(99, (len(c),))]
+    stage = replace(model.stages(train)[1], steps=400)
+    optimisers = stage.begin()
+    for i in range(stage.steps):
+        stage.step(optimisers, i, PLUS)
+    asked = metrics.every_pair(dataset, 5)
+    samples = metrics.generate(model.sample, asked[layout.is_unseen(asked)], 0, "cpu")
+    assert judge.correctness(samples)["correctness"] > 0.5  # the backbone alone scores 0
+
+
+def test_a_shift_can_ask_the_backbone_for_another_x1(digits):
+    model = gan.build(digits.layout, PLUS).eval()
+    x = model.stages(digits.train)[1].draw()
+    model.res.G_ema.shift.detach().copy_(torch.eye(10))
+    model.res.G_ema.write.weight.detach().zero_()
+    ours = metrics.generate(model.sample, x, 0, "cpu")
+    other = metrics.generate(model.mjr.sample, replace(x, x1=x.x2), 0, "cpu")
+    assert torch.equal(ours.images, other.images)
+
+
+def test_only_one_of_the_critics_opinions_sees_where_pixels_are(digits):
+    model, x = gan.build(digits.layout, PLUS), digits.train[:4]
+    y = data.to_float(x.images)
+    same = torch.isclose(model.discriminate(y, x), model.discriminate(y.mT, x), atol=1e-5)
+    assert same.tolist() == [[False, True]] * 4
+
+
+def test_its_step_reads_nothing_back_from_its_device(digits):
+    stage = gan.build(digits.layout, PLUS).to("meta").stages(digits.train)[1]
+    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, PLUS).values())
+
+
+@pytest.mark.parametrize(
+    "flag", ["--single-stage", "--additive", "--m-error=.5", "--head-blocks=1"]
+)
+def test_it_refuses_the_papers_ablations(flag):
+    with pytest.raises(InputError, match="Leave --variant plus out"):
+        gan.main([*DEMO, "--variant", "plus", flag])
