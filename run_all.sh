@@ -1,15 +1,81 @@
 #!/usr/bin/env bash
 # bash run_all.sh demo    train naive and ProReGen on the bundled digits, and draw them side by side
 # bash run_all.sh test    run the tests; further arguments go to pytest
-# bash run_all.sh         run every experiment; a rerun skips finished runs and resumes the rest
-# bash run_all.sh list    print those experiments, one complete command a line
+# bash run_all.sh         run the grid below; a rerun skips finished runs and resumes the rest
+# bash run_all.sh list    print its commands, one a line. `list 1` to `list 3` print one wave each.
 #
-# PRESET=small or PRESET=paper overrides the choice of preset, and PYTHON the python that makes .venv.
+# These narrow the grid:  DATASET="cmnist ccifar"  FAMILY=gan  SEEDS="0 1"  PRESET=small
+# JOBS=4 runs four at once, and PYTHON names the python that makes .venv.
 set -euo pipefail
 cd "$(dirname "$0")"
 python=.venv/bin/python
 # Or glibc hands a step's memory back to the system, and the next step has to fault it in again.
 export MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
+
+grid() {
+  local five="0.95 0.98 0.99 0.995 balanced"
+  #   dataset   family strengths           what runs at each
+  row cmnist    vae    "$five"             paper naive reweight chvae           # Figure 2
+  row cmnist    gan    "$five"             paper naive reweight plus
+  row cmnist    ddpm   "$five"             paper naive reweight
+  row mnistcorr vae    "$five"             paper naive reweight chvae           # Figure 3
+  row mnistcorr gan    "$five"             paper naive reweight causalgan plus
+  row ccifar    gan    "0.7 0.8 balanced"  paper naive reweight plus            # Figure 4
+  row ccifar    ddpm   "0.9 0.99 balanced" paper naive reweight
+  row celeba    ddpm   "natural 0.99"      paper naive reweight                 # Figure 5
+  row cmnist    gan    0.95                fid single-stage heads swap          # Tables 1, 12, 14
+  row cmnist    gan    0.99                unseen                               # the rest are ours
+  row cmnist    gan    0.995               longer downstream
+  row cmnist    ddpm   0.99                no-inject guidance
+}
+
+# The commands for one name in the grid. Each starts with its wave, and needs only earlier waves.
+commands() {
+  local name=$1 dataset=$2 family=$3 corr=$4 seed=$5
+  local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed"
+  local folder=$family-$dataset-$corr-$preset-seed$seed
+  local ours="$python $family.py $flags" run=runs/proregen-$folder
+  local baseline="$python baselines.py --method"
+  case $name in
+    paper) echo "1 $ours" ;;
+    naive | reweight) echo "1 $baseline $name --model $family $flags" ;;
+    causalgan) echo "1 $baseline $name $flags" ;;
+    chvae) # before its fine-tuning, and after it
+      echo "1 $baseline $name $flags --steps2 0"
+      echo "2 $baseline $name $flags --stage1 runs/chvae-$folder-steps2=0" ;;
+    plus) echo "2 $ours --variant plus --stage1 $run" ;;
+    fid) # the paper preset has it already
+      [[ $preset == paper ]] ||
+        echo "2 test -f $run/results-inception.json || $python metrics.py $run --features inception" ;;
+    single-stage) echo "1 $ours --single-stage" ;;
+    heads)
+      for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --additive; do
+        echo "2 $ours $flag --stage1 $run"
+      done ;;
+    swap)
+      echo "1 $ours --swap"
+      echo "2 $ours --swap --variant plus --stage1 $run-swap=True" ;;
+    unseen) echo "1 $ours --unseen 0.3 --variant plus" ;;
+    longer) echo "2 $ours --variant plus --steps2 4500 --stage1 $run" ;;
+    downstream)
+      run+=-variant=plus
+      echo "3 test -f $run/downstream.json || $python -m tools.downstream $run" ;;
+    no-inject) echo "2 $ours --no-inject --stage1 $run" ;;
+    guidance) echo "2 $baseline naive --model ddpm $flags --guidance 2 --stage1 runs/naive-$folder" ;;
+  esac
+}
+
+row() {
+  [[ " ${datasets[*]} " == *" $1 "* && " ${families[*]} " == *" $2 "* ]] || return 0
+  for corr in $3; do for name in "${@:4}"; do
+    commands "$name" "$1" "$2" "$corr" "$seed"
+  done; done
+}
+
+# The commands of wave $1, or of all three in order.
+experiments() {
+  for seed in "${seeds[@]}"; do grid; done | sort -s -k1,1 | sed -n "s/^${1:-.} //p"
+}
 
 fail() {
   echo "error: $*" >&2
@@ -24,71 +90,65 @@ set_up() {
     fail "$base is not Python 3.10 or later. Name one that is, as in PYTHON=python3.12."
   echo "Installing PyTorch and the rest into .venv, once. It takes a few minutes."
   "$base" -m venv .venv || fail "$base could not make .venv. On Debian, install python3-venv."
-  $python -m pip install --quiet --editable '.[test]' ||
+  $python -m pip install --quiet --editable '.[test,report]' ||
     fail "the install failed. Check the network and the free disk space, and repeat the command."
   cp pyproject.toml .venv/installed.toml
 }
 
-choose_preset() {
-  local found=(small "no CUDA device")
-  if $python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then
-    found=(paper "a CUDA device")
+# Set the array $1 to the words of the variable $2, or of $3. Each must match $4.
+choose() {
+  local words word
+  IFS=$' ,\t' read -ra words <<<"${!2:-$3}"
+  for word in "${words[@]:-}"; do
+    [[ $word =~ ^($4)$ ]] || fail "$2 has '$word'. Use values as in $2=\"$3\"."
+  done
+  read -ra "$1" <<<"$(printf '%s\n' "${words[@]}" | sort -u | xargs)"
+}
+
+read_choices() {
+  choose datasets DATASET "cmnist mnistcorr ccifar celeba" "cmnist|mnistcorr|ccifar|celeba"
+  choose families FAMILY "vae gan ddpm" "vae|gan|ddpm"
+  choose seeds SEEDS "0 1 2" "0|[1-9][0-9]{0,8}"
+  [[ ${JOBS:=1} =~ ^[1-9][0-9]{0,2}$ ]] || fail "JOBS is $JOBS. Use a whole number from 1 to 999."
+  [[ ${preset:=${PRESET:-}} =~ ^(demo|small|paper|)$ ]] ||
+    fail "PRESET is $preset. Use demo, small or paper."
+  [[ $(experiments) ]] || fail "the grid has no ${families[*]} run on ${datasets[*]}. Widen FAMILY."
+  set_up
+  if [[ $preset ]]; then
+    echo "Using the $preset preset."
+  elif $python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then
+    preset=paper && echo "Found a CUDA device. Using the paper preset."
+  else
+    preset=small && echo "Found no CUDA device. Using the small preset."
   fi
-  preset=${PRESET:-${found[0]}}
-  [[ $preset =~ ^(demo|small|paper)$ ]] || fail "PRESET is $preset. Use demo, small or paper."
-  echo "Found ${found[1]}. Using the $preset preset."
 }
 
-# ProReGen and its baselines, for one family ($1) with the flags that follow.
-with_naive() {
-  echo "$python $1.py ${*:2}"
-  echo "$python baselines.py --method naive --model $*"
+run_grid() {
+  local celeba=${PROREGEN_DATA:-$HOME/.cache/proregen}/celeba skipped="" total
+  if [[ ${datasets[*]} == *celeba* && ${families[*]} == *ddpm* && ! -d ${celeba/#\~/$HOME} ]]; then
+    skipped="Skipped CelebA: $celeba is missing. See docs/datasets.md."
+    datasets=("${datasets[@]/celeba/}") && echo "$skipped"
+  fi
+  total=$(experiments | grep -c .) || return 0
+  echo "$total runs lie ahead, $JOBS at a time. Those that have finished are skipped."
+  failed=$(mktemp) && trap 'rm -f "$failed"' EXIT
+  # Left alone, every job would start a thread on every core.
+  ((JOBS == 1)) || export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+  for wave in 1 2 3; do
+    experiments $wave | tr '\n' '\0' |
+      xargs -0 -r -n1 -P "$JOBS" bash -c 'echo "+ $2"; bash -c "$2" || echo "$2" >>"$1"' - "$failed"
+  done
+  # The benchmark needs the machine to itself, and a narrowed grid does without it.
+  if [[ -z ${DATASET:-}${FAMILY:-} ]]; then
+    $python -m tools.bench --preset "$preset" || echo "$python -m tools.bench" >>"$failed"
+  fi
+  $python -m tools.report runs || echo "$python -m tools.report runs" >>"$failed"
+  echo "Went through $total runs. Commands that failed: $(grep -c . "$failed"). $skipped"
+  cat "$failed"
+  [[ ! -s $failed ]]
 }
 
-with_baselines() {
-  with_naive "$@"
-  echo "$python baselines.py --method reweight --model $*"
-}
-
-experiments() {
-  local cmnist="--dataset cmnist --preset $preset" mnistcorr="--dataset mnistcorr --preset $preset"
-  for family in gan vae ddpm; do
-    with_baselines $family "$cmnist --corr 0.99 --seed 0"
-  done
-  # These two build on runs above: stage II without the injections, and naive with guidance.
-  local same="$cmnist --corr 0.99 --seed 0" run="ddpm-cmnist-0.99-$preset-seed0"
-  echo "$python ddpm.py $same --no-inject --stage1 runs/proregen-$run"
-  echo "$python baselines.py --method naive --model ddpm $same --guidance 2 --stage1 runs/naive-$run"
-
-  for seed in 0 1 2; do # Table 1
-    echo "$python gan.py $cmnist --corr 0.95 --seed $seed --features inception"
-  done
-  # The ablations. Those that change only the heads take their stage I from a run above.
-  same="$cmnist --corr 0.95 --seed 0" run="proregen-gan-cmnist-0.95-$preset-seed0"
-  [[ $preset == paper ]] || run+=-features=inception # a folder is named after what its preset lacks
-  for ablation in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --additive; do
-    echo "$python gan.py $same $ablation --stage1 runs/$run"
-  done
-  for ablation in --single-stage --swap; do
-    echo "$python gan.py $same $ablation"
-  done
-
-  for family in gan vae; do
-    with_naive $family "$mnistcorr --corr 0.99 --seed 0"
-  done
-  echo "$python baselines.py --method causalgan $mnistcorr --corr 0.99 --seed 0"
-  for dataset in cmnist mnistcorr; do # causal-cHVAE before its fine-tuning, and then after it
-    same="--method chvae --dataset $dataset --preset $preset --corr 0.99 --seed 0"
-    echo "$python baselines.py $same --steps2 0"
-    echo "$python baselines.py $same --stage1 runs/chvae-vae-$dataset-0.99-$preset-seed0-steps2=0"
-  done
-
-  with_naive gan "--dataset ccifar --preset $preset --corr 0.8 --seed 0"
-  with_naive ddpm "--dataset ccifar --preset $preset --corr 0.99 --seed 0"
-
-  echo "$python -m tools.bench --preset $preset" # Tables 11 and 13
-}
-
+preset=""
 case ${1:-all} in
   demo)
     set_up
@@ -101,13 +161,13 @@ case ${1:-all} in
     $python -m pytest "${@:2}"
     ;;
   list)
-    { set_up; choose_preset; } >&2 # so that standard output holds nothing but commands
-    experiments
+    [[ ${2:-} =~ ^[123]?$ ]] || fail "there is no wave $2. Use 1, 2 or 3, or none for all."
+    read_choices >&2 # so that standard output holds nothing but commands
+    experiments "${2:-}"
     ;;
   all)
-    set_up
-    choose_preset
-    experiments | bash -ex
+    read_choices
+    run_grid
     ;;
   *) fail "unknown command $1. Use demo, test or list, or none to run every experiment." ;;
 esac

@@ -9,22 +9,18 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+if not __package__:  # started as a file, so the clone is not on the path
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
 import metrics
 from data import InputError
+from tools.rows import experiment_of
 
-NAMES = {
-    "proregen": "ProReGen {}",
-    "naive": "Naive {}",
-    "reweight": "Re-weighted {}",
-    "chvae": "Causal-cHVAE",
-    "causalgan": "CausalGAN",
-}
 WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; the first is twice a Colored-MNIST grid's
 
 
 def title(results: metrics.Scores) -> str:
-    settings = results["settings"]
-    return NAMES[settings["method"]].format(settings["model"].upper())
+    return experiment_of(results)._replace(changes="").title
 
 
 def table(runs: list[metrics.Scores]) -> str:
@@ -32,13 +28,13 @@ def table(runs: list[metrics.Scores]) -> str:
         (group, key) for key in ("correctness", "coverage") for group in ("majority", "minority")
     ]
     lines = [
-        f"{'':18}" + "".join(f"{word:>13}" for word in words)
+        f"{'':26}" + "".join(f"{word:>13}" for word in words)
         for words in zip(*columns, strict=True)
     ]
     for results in runs:
         scores = (results[group][key] for group, key in columns)
         cells = "".join(f"{'-':>13}" if score is None else f"{score:13.3f}" for score in scores)
-        lines.append(f"{title(results):18}{cells}   {results['features']} features")
+        lines.append(f"{title(results):26}{cells}   {results['features']} features")
     return "\n".join(lines)
 
 

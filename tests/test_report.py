@@ -1,0 +1,85 @@
+"""The report says what its rows say, and no more."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+
+import gan
+from data import InputError
+from tools import plots, report, rows
+
+PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
+
+
+def row(correctness=0.5, features="oracle", **settings):
+    result = deepcopy(rows.read(PUBLISHED)[0])
+    result["settings"], result["features"] = vars(gan.Settings(**settings)), features
+    result["minority"] |= {"correctness": correctness, "coverage": correctness / 2}
+    return result
+
+
+@pytest.fixture
+def page(monkeypatch):
+    """The report on some rows, without the time that its pictures take."""
+    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path: None)
+
+    def write(*results, start="", end="\n"):
+        Path("rows.jsonl").write_text(start + "".join(json.dumps(r) + end for r in results))
+        report.main(["rows.jsonl"])
+        return Path("report/report.md").read_text()
+
+    return write
+
+
+def test_seeds_are_pooled_and_empty_cells_say_not_run(page):
+    text = page(row(0.8), row(0.9, seed=1), row(1.0, seed=2), row(0.3, corr=0.95))
+    assert "| ProReGen GAN | not run | 0.300 | not run | 0.900 ± 0.100 (3) | not run |" in text
+    assert "| 0.300 [0.9256] | not measured [17.2562] |" in text  # oracle features give no FID
+
+
+def test_a_second_scoring_is_no_second_seed_and_features_do_not_mix():
+    (pooled,) = rows.pool([row(0.8), row(0.8, "inception"), row(0.6, "inception", seed=1)]).values()
+    assert rows.by_seed(pooled, "minority", "correctness", "oracle") == [0.8, 0.6]
+    assert rows.by_seed(pooled, "minority", "coverage", "oracle") == [0.4]
+
+
+def test_a_run_with_other_settings_stays_out_of_the_grid(page):
+    text = page(row(0.123, steps2=7))
+    assert text.count("0.123") == 1
+    assert "| ProReGen GAN, steps2=7 | oracle | minority | 0.123 |" in text
+
+
+def test_a_curve_runs_through_the_means():
+    pooled = rows.pool([row(0.8), row(0.9, seed=1), row(0.3, corr=0.95)])
+    figure = plots.curves(pooled, report.lines_of("small", "cmnist"), {"correctness": ""}, "oracle")
+    means = figure.axes[3].lines[0].get_ydata()  # the GAN's row, the minority's column
+    assert [means[1], means[3]] == pytest.approx([0.3, 0.85])
+
+
+def test_rows_as_an_editor_saves_them_give_the_same_report(page):
+    assert page(row(), start="\ufeff", end="\r\n\r\n") == page(row())
+
+
+def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
+    gan.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu"])
+    report.main([])
+    pictures = {path.name for path in Path("report").glob("*.png")}
+    assert pictures == {"figure2-demo.png", "figure3-demo.png", "figure4-demo.png", "run0.png"}
+    losses, grid = plots.losses_and_grid(next(Path("runs").iterdir())).axes
+    assert [list(line.get_xdata()) for line in losses.lines] == [[2, 4]] * 2 + [[6, 8]] * 2
+    assert grid.images
+
+
+def test_bad_input_is_named_and_loses_nothing(page):
+    for bad, cause in ({"format": 1}, "line 2 is not a run's"), ({"format": 9}, "format 9"):
+        with pytest.raises(InputError, match=cause):
+            page(row(), bad)
+    with pytest.raises(InputError, match="no finished run"):
+        page()
+    Path("report").mkdir()
+    Path("report/report.md").write_text("mine")
+    with pytest.raises(InputError, match="not a report"):
+        page(row())
+    assert Path("report/report.md").read_text() == "mine"

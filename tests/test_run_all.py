@@ -1,0 +1,129 @@
+"""run_all.sh: what it lists, that each kind of line runs, and how it goes through them."""
+
+import importlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+import baselines
+import data
+import metrics
+from tools import report
+from tools.rows import experiment_of
+
+ROOT = Path(__file__).parent.parent
+PYTHON = ".venv/bin/python"
+
+
+@pytest.fixture
+def run_all():
+    """A copy of run_all.sh. Its Python notes each call, and fails those that hold $FAIL."""
+    clone = Path("a clone")
+    (clone / ".venv/bin").mkdir(parents=True)
+    (clone / PYTHON).write_text('#!/bin/bash\necho "$*" >>calls\n[[ $* != *"${FAIL:-none}"* ]]\n')
+    (clone / PYTHON).chmod(0o755)
+    shutil.copy(ROOT / "run_all.sh", clone)
+    for name in "pyproject.toml", ".venv/installed.toml":
+        (clone / name).touch()
+
+    def run(*args, **env):
+        unset = dict.fromkeys(("DATASET", "FAMILY", "SEEDS", "PRESET", "JOBS"), "")
+        command, env = ["bash", clone / "run_all.sh", *args], os.environ | unset | env
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    return run
+
+
+def calls():
+    return Path("a clone/calls").read_text().splitlines()
+
+
+def call(line):
+    """Run a listed command in this process."""
+    words = shlex.split(line.split(PYTHON)[1])
+    name, *flags = words[1:] if words[0] == "-m" else words
+    importlib.import_module(name.removesuffix(".py")).main(flags)
+
+
+@pytest.mark.parametrize("preset", ["small", "paper"])
+def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, monkeypatch, preset):
+    folders, earlier, experiments = [], set(), set()
+    for script in baselines.FAMILIES.values():
+
+        def note(make_model, s, args, script=script):
+            assert s.preset == preset and args.stage1 in earlier | {None}
+            folders.append(args.out or script.default_folder(s))
+            experiments.add(experiment_of({"settings": vars(s)}))
+
+        def checkpoint(run, script=script):
+            return {"settings": {"steps1": script.PRESETS[preset].steps1}}
+
+        monkeypatch.setattr(script, "experiment", note)
+        monkeypatch.setattr(script, "load_checkpoint", checkpoint)
+    for wave in "123":
+        for line in run_all("list", wave, PRESET=preset, SEEDS="1").stdout.splitlines():
+            if line.startswith("test -f"):
+                assert Path(line.split()[2]).parent in earlier
+            else:
+                call(line)
+        earlier |= set(folders)
+    assert len(set(folders)) == len(folders)
+    cells = {e for name in data.DATASETS for line in report.lines_of(preset, name) for e in line}
+    assert {e for e in experiments if not e.changes} == cells
+
+
+def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, monkeypatch):
+    pooled = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    monkeypatch.setattr(metrics, "load_inception", lambda data_dir: pooled)
+    listed = run_all("list", PRESET="demo", SEEDS="0", DATASET="cmnist mnistcorr").stdout
+    listed = re.sub(r"\b(0\.9\d+|balanced)\b", "0.95", listed)  # a kind, whatever its strength
+    listed = re.sub(r"--steps2 [1-9]\d*", "--steps2 5", listed)
+    listed = listed.replace("tools.downstream", "tools.downstream --steps 10")
+    kinds = [k for k in dict.fromkeys(listed.splitlines()) if "cmnist" in k or "causalgan" in k]
+    for line in kinds:
+        call(line)
+    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) > 20
+
+
+def test_the_grid_is_narrowed_by_dataset_family_and_seed(run_all):
+    lines = run_all("list", PRESET="small").stdout.splitlines()
+    some = run_all("list", PRESET="small", DATASET="celeba, ccifar", FAMILY="ddpm", SEEDS="2 0 2")
+    wanted = r"ddpm.* --dataset (celeba|ccifar) .*--seed [02]"
+    assert some.stdout.splitlines() == [line for line in lines if re.search(wanted, line)] != []
+
+
+@pytest.mark.parametrize("jobs", ["1", "4"])
+def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
+    narrowed = {"PRESET": "small", "DATASET": "ccifar celeba", "SEEDS": "0"}
+    failing = "ddpm.py --dataset ccifar --preset small --corr 0.9 --seed 0"
+    result = run_all(**narrowed, JOBS=jobs, FAIL=failing)
+    listed = run_all("list", **narrowed).stdout.replace(f"{PYTHON} ", "").splitlines()
+    *runs, last = calls()
+    assert sorted(runs) == sorted(line for line in listed if "celeba" not in line) != sorted(listed)
+    assert last == "-m tools.report runs" and f"{len(runs)} runs lie ahead" in result.stdout
+    summary, failed = result.stdout.splitlines()[-2:]
+    assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing}"
+    assert result.returncode == 1 and run_all(**narrowed, JOBS=jobs).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "args, env, cause",
+    [
+        (["dmeo"], {}, "dmeo"),
+        (["list", "4"], {}, "no wave 4"),
+        (["list"], {"PRESET": "big"}, "PRESET is big"),
+        ([], {"DATASET": "mnist"}, "DATASET has 'mnist'"),
+        ([], {"SEEDS": "0;ls"}, "SEEDS has '0;ls'"),
+        ([], {"JOBS": "0"}, "JOBS is 0"),
+        ([], {"DATASET": "celeba", "FAMILY": "vae"}, "no vae run on celeba"),
+    ],
+)
+def test_it_refuses_what_it_does_not_know(run_all, args, env, cause):
+    result = run_all(*args, **env)
+    assert result.returncode != 0 and cause in result.stderr and not result.stdout

@@ -1,0 +1,58 @@
+"""The report's pictures: the curves of Figures 2 to 4, and a run's losses beside its grid."""
+
+import json
+import math
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
+
+# The paper's colours, and orange for ours.
+COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "plus": "C1"}
+CAUSAL = "C3"
+
+
+def curves(
+    pooled: Pooled, lines: list[list[Experiment]], scores: dict[str, str], features: str
+) -> Figure:
+    """A row of panels for each family. A line is one method's experiments, by rising strength."""
+    models = list(dict.fromkeys(line[0].model for line in lines))
+    panels = [(group, score) for score in scores for group in ("majority", "minority")]
+    figure = Figure(figsize=(3 * len(panels) + 2, 2.5 * len(models)), layout="constrained")
+    rows = figure.subplots(len(models), len(panels), squeeze=False)
+    for line in lines:
+        first, colour = line[0], COLOURS.get(line[0].method, CAUSAL)
+        for ax, (group, score) in zip(rows[models.index(first.model)], panels, strict=True):
+            values = [by_seed(pooled.get(e, []), group, score, features) for e in line]
+            points = [mean_and_spread(v) if v else (math.nan, 0) for v in values]  # nan is a gap
+            means, spreads = zip(*points, strict=True)
+            label = first.title if any(values) else f"{first.title}: not run"
+            ax.errorbar(range(len(line)), means, spreads, marker="o", color=colour, label=label)
+            ax.set_xticks(range(len(line)), [e.corr for e in line])
+            ax.set(title=f"{scores[score]}, {group}", xlim=(-0.3, len(line) - 0.7))
+            if score != "frechet":
+                ax.set_ylim(0, 1.03)
+    for row in rows:
+        row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.supxlabel("The majority's share of the training set")
+    return figure
+
+
+def losses_and_grid(run: Path) -> Figure:
+    """Whichever of the two the folder still holds."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    if (run / "log.jsonl").is_file():
+        log = [json.loads(line) for line in (run / "log.jsonl").read_bytes().splitlines()]
+        losses = ((row["stage"], name) for row in log for name in list(row)[3:])  # after `seconds`
+        for stage, name in dict.fromkeys(losses):
+            points = [(row["step"], row[name]) for row in log if row["stage"] == stage]
+            left.plot(*zip(*points, strict=True), label=f"stage {stage}: {name}")
+            left.legend(frameon=False)
+    left.set(xlabel="step", ylabel="loss")
+    if (run / "grid.png").is_file():
+        right.imshow(Image.open(run / "grid.png").convert("RGB"), interpolation="nearest")
+    right.axis("off")
+    return figure

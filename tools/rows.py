@@ -1,0 +1,105 @@
+"""Result rows as a report needs them: read, named, and pooled over seeds."""
+
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import baselines
+import data
+import metrics
+from data import InputError
+from metrics import Scores
+
+NAMES = {
+    "proregen": "ProReGen {}",
+    "naive": "Naive {}",
+    "reweight": "Re-weighted {}",
+    "chvae": "Causal-cHVAE",
+    "causalgan": "CausalGAN",
+}
+NOT_A_CHANGE = ("dataset", "corr", "attributes", "size", "seed", "features")
+
+
+class Experiment(NamedTuple):
+    """What runs have in common when they differ in seed alone."""
+
+    preset: str
+    dataset: str
+    corr: str
+    model: str
+    method: str  # "plus" counts as one
+    changes: str = ""  # the settings that are not the preset's
+
+    @property
+    def title(self) -> str:
+        name = NAMES.get(self.method, "ProReGen {} plus (ours)").format(self.model.upper())
+        return f"{name}, {self.changes}" if self.changes else name
+
+
+Pooled = dict[Experiment, list[Scores]]
+
+
+def experiment_of(row: Scores) -> Experiment:
+    s = row["settings"]
+    method, family = s["method"], baselines.FAMILIES[s["model"]]
+    usual = replace(family.preset(s["preset"], s["dataset"]), method=method)
+    if s.get("variant") == "plus":
+        usual, method = replace(usual, variant="plus"), "plus"
+    elif method != "proregen":
+        usual = baselines.adapted(usual)
+    changed = (k for k, v in asdict(usual).items() if s.get(k, v) != v and k not in NOT_A_CHANGE)
+    changes = ", ".join(f"{k}={s[k]}" for k in changed)
+    # A folder's name is the user's text, and short_name keeps only its letters and digits.
+    dataset = data.short_name(s["dataset"], s.get("attributes"), s.get("size"))
+    return Experiment(s["preset"], dataset, str(s["corr"]), s["model"], method, changes)
+
+
+def run_folders(source: Path) -> list[Path]:
+    """The finished runs in a folder, or the folder itself if it is one."""
+    return [run for run in (source, *sorted(source.glob("*"))) if (run / "results.json").is_file()]
+
+
+def read(source: Path) -> list[Scores]:
+    """The rows of a .jsonl file, or of every run in a folder, with their second scorings."""
+    if source.is_dir():
+        files = (file for run in run_folders(source) for file in sorted(run.glob("results*.json")))
+        texts = {str(file): file.read_bytes() for file in files}
+    elif source.is_file():
+        lines = enumerate(source.read_bytes().splitlines(), 1)
+        texts = {f"{source}, line {n}": line for n, line in lines if line.strip()}
+    else:
+        raise InputError(f"{source} does not exist. Give a folder of runs, or a .jsonl file.")
+    rows = []
+    for where, text in texts.items():
+        try:
+            row = json.loads(text)
+            if (version := row["format"]) == metrics.FORMAT:
+                experiment_of(row), row["settings"]["seed"], metrics.table(row)  # all that is used
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{where} is not a run's result. Restore or remove it.") from error
+        if version != metrics.FORMAT:
+            raise InputError(f"{where} has format {version}. Update ProReGen.")
+        rows.append(row)
+    return rows
+
+
+def pool(rows: list[Scores]) -> Pooled:
+    pooled: Pooled = defaultdict(list)
+    for row in rows:
+        pooled[experiment_of(row)].append(row)
+    return dict(pooled)
+
+
+def by_seed(rows: list[Scores], group: str, score: str, features: str) -> list[float]:
+    """One value for each seed. Distances in other features are left out: they do not mix."""
+    fitting = (r for r in rows if score in metrics.CORRECTNESS or r["features"] == features)
+    values = {r["settings"]["seed"]: (r.get(group) or {}).get(score) for r in fitting}
+    return [value for value in values.values() if value is not None]
+
+
+def mean_and_spread(values: list[float]) -> tuple[float, float]:
+    """The spread is the sample standard deviation, and 0 for a single seed."""
+    return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0
