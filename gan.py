@@ -532,12 +532,13 @@ class Critic(nn.Module):
         super().__init__()
         n_c = layout.n1 + layout.n2
         self.shapes = Discriminator(layout, replace(s, width_d=8), n_c)
-        self.pixels = nn.Sequential(nn.Conv2d(layout.channels, width, 1, 2), nn.LeakyReLU(0.2))
+        self.pixels = nn.Sequential(nn.Conv2d(layout.channels, width, 1), nn.LeakyReLU(0.2))
         self.pixels.extend([nn.Conv2d(width, width, 1), nn.LeakyReLU(0.2)])
         self.score = nn.Linear(width, 1 + n_c)
 
     def forward(self, y: Tensor, c: Tensor) -> Tensor:
-        scores = self.score(10 * self.pixels(y + 1).mean((2, 3)))  # a mean varies little
+        some = y[:, :, ::2, ::2] + 1  # not by a stride: with a 1×1 kernel, that crashes some CPUs
+        scores = self.score(10 * self.pixels(some).mean((2, 3)))  # a mean varies little
         by_pixels = scores[:, 0] + (scores[:, 1:] * c).sum(1)
         return torch.stack([self.shapes(y, c), by_pixels], dim=1)  # (B, 2) logits of "real"
 

@@ -35,6 +35,7 @@ def test_the_head_learns_the_colours_of_pairs_that_it_never_met(judge):
     majority = train[layout.is_majority(train)]
     bank = data.to_float(torch.stack([majority.images[majority.x1 == i][:99] for i in range(10)]))
     model.mjr.G_ema.forward = lambda z, c: bank[c.argmax(1), torch.randint(99, (len(c),))]
+    model.to(memory_format=torch.channels_last)  # as in a run, where other kernels do the work
     stage = replace(model.stages(train)[1], steps=400)
     optimisers = stage.begin()
     for i in range(stage.steps):
@@ -59,6 +60,12 @@ def test_only_one_of_the_critics_opinions_sees_where_pixels_are(digits):
     y = data.to_float(x.images)
     same = torch.isclose(model.discriminate(y, x), model.discriminate(y.mT, x), atol=1e-5)
     assert same.tolist() == [[False, True]] * 4
+
+
+def test_no_kernel_is_smaller_than_its_stride(digits):
+    """With channels last, its backward pass corrupts the heap on CPUs that have only AVX2."""
+    convs = [m for m in gan.build(digits.layout, PLUS).modules() if hasattr(m, "kernel_size")]
+    assert convs and all(conv.kernel_size >= conv.stride for conv in convs)
 
 
 def test_its_step_reads_nothing_back_from_its_device(digits):
