@@ -35,8 +35,9 @@ def page(monkeypatch):
 
 def test_seeds_are_pooled_and_empty_cells_say_not_run(page):
     text = page(row(0.8), row(0.9, seed=1), row(1.0, seed=2), row(0.3, corr=0.95))
-    assert "| ProReGen GAN | not run | 0.300 | not run | 0.900 ± 0.100 (3) | not run |" in text
+    assert "| ProReGen-GAN | not run | 0.300 | not run | 0.900 ± 0.100 (3) | not run |" in text
     assert "| 0.300 [0.9256] | not measured [17.2562] |" in text  # oracle features give no FID
+    assert "### ccifar\n\nThe grid is not run." in text
 
 
 def test_a_second_scoring_is_no_second_seed_and_features_do_not_mix():
@@ -48,7 +49,7 @@ def test_a_second_scoring_is_no_second_seed_and_features_do_not_mix():
 def test_a_run_with_other_settings_stays_out_of_the_grid(page):
     text = page(row(0.123, steps2=7))
     assert text.count("0.123") == 1
-    assert "| ProReGen GAN, steps2=7 | oracle | minority | 0.123 |" in text
+    assert "| ProReGen-GAN, steps2=7 | oracle | minority | 0.123 |" in text
 
 
 def test_a_curve_runs_through_the_means():
@@ -66,7 +67,7 @@ def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
     gan.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu"])
     report.main([])
     pictures = {path.name for path in Path("report").glob("*.png")}
-    assert pictures == {"figure2-demo.png", "figure3-demo.png", "figure4-demo.png", "run0.png"}
+    assert pictures == {"figure2-demo.png", "run0.png"}
     losses, grid = plots.losses_and_grid(next(Path("runs").iterdir())).axes
     assert [list(line.get_xdata()) for line in losses.lines] == [[2, 4]] * 2 + [[6, 8]] * 2
     assert grid.images

@@ -30,7 +30,7 @@ def curves(
             means, spreads = zip(*points, strict=True)
             label = first.title if any(values) else f"{first.title}: not run"
             ax.errorbar(range(len(line)), means, spreads, marker="o", color=colour, label=label)
-            ax.set_xticks(range(len(line)), [e.corr for e in line])
+            ax.set_xticks(range(len(line)), [e.corr for e in line], fontsize="small")
             ax.set(title=f"{scores[score]}, {group}", xlim=(-0.3, len(line) - 0.7))
             if score != "frechet":
                 ax.set_ylim(0, 1.03)

@@ -134,8 +134,12 @@ def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
         page += [f"## The `{preset}` preset", f"Distances are on {features} features."]
         for dataset in data.DATASETS:
             lines = lines_of(preset, dataset)
-            others -= {e for line in lines for e in line}
+            done = others & {e for line in lines for e in line}
+            others -= done
             page.append(f"### {dataset}")
+            if not done:
+                page.append("The grid is not run.")
+                continue
             if dataset in FIGURES:
                 number, score = FIGURES[dataset]
                 scores = {s: score_name(s, features) for s in ("correctness", score)}

@@ -14,7 +14,8 @@ from data import InputError
 from metrics import Scores
 
 NAMES = {
-    "proregen": "ProReGen {}",
+    "proregen": "ProReGen-{}",
+    "plus": "Our plus {}",
     "naive": "Naive {}",
     "reweight": "Re-weighted {}",
     "chvae": "Causal-cHVAE",
@@ -35,7 +36,7 @@ class Experiment(NamedTuple):
 
     @property
     def title(self) -> str:
-        name = NAMES.get(self.method, "ProReGen {} plus (ours)").format(self.model.upper())
+        name = NAMES[self.method].format("DM" if self.model == "ddpm" else self.model.upper())
         return f"{name}, {self.changes}" if self.changes else name
 
 
