@@ -4,6 +4,7 @@ Stage I learns the backbone, a U-Net conditioned on x1, from the majority. Stage
 learns a second U-Net, given its features and γ = x2 - m(x1), from the minority.
 
     python ddpm.py --dataset cmnist --corr 0.99     # train, score and draw; repeat it to resume
+    python ddpm.py --corr 0.995 --variant plus      # our own stage II, in place of the paper's
     python ddpm.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
 
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
@@ -68,6 +69,8 @@ class Settings:
     samples: int = 2000
     features: str = "oracle"
     save_every: int = 100  # steps
+    # Ours, in place of the paper's stage II:
+    variant: str = "paper"  # or "plus"
 
 
 PRESETS = {
@@ -91,7 +94,7 @@ PRESETS = {
     ),
 }
 SAMPLING = ("sample_steps", "guidance")  # free to differ in --sample, and with these in --stage1:
-AFTER_STAGE1 = (*SAMPLING, "inject", "steps2", "batch2", "lr_res", "samples", "features")
+AFTER_STAGE1 = (*SAMPLING, "inject", "variant", "steps2", "batch2", "lr_res", "samples", "features")
 
 
 def preset(name: str, dataset: str) -> Settings:
@@ -287,6 +290,12 @@ def forward_process(y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     return signal * y + noise * epsilon, epsilon
 
 
+def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
+    """The y that a network's output stands for. From ε, that is Eq. 7 solved for y."""
+    signal, noise = signal_and_noise(t)
+    return (y_t - noise * out) / signal if s.predict == "epsilon" else out
+
+
 def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Tensor:
     """Eq. 8. Ours: one image in ten has its labels hidden, so that any run can be guided."""
     y = data.to_float(batch.images)
@@ -312,9 +321,10 @@ FORMAT = 1  # of checkpoint.pt
 class Stage:
     name: str
     model: Backbone | ProReGen  # what the loss runs through
-    learner: Backbone | Residual  # the part of it that is not frozen
+    learner: "Backbone | Residual | Heads"  # the part of it that is not frozen
     draw: Callable[[], Split]  # the next batch
     steps: int
+    loss: Callable[[Any, Split, Settings], Tensor] = denoising_loss
 
     def begin(self) -> list[Adam]:
         """Freeze all but the stage's own networks, and return their optimiser."""
@@ -325,12 +335,12 @@ class Stage:
 
     def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
         """Step i. It reads nothing back from the device, so a GPU never waits for it."""
-        if i == 0 and s.warm_start and isinstance(self.model, ProReGen):
+        if i == 0 and s.warm_start and type(self.model) is ProReGen:
             self.model.copy_backbone()
         (optimiser,) = optimisers
         scale = min((i + 1) / 100, 1, 2 * (1 - i / self.steps))  # ours: warm up, hold, fall to 0
         optimiser.param_groups[0]["lr"] = self.learner.lr * scale
-        loss = denoising_loss(self.model, self.draw(), s)
+        loss = self.loss(self.model, self.draw(), s)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -456,6 +466,65 @@ def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Names
 
 
 # ------------------------------------------------------------------------------------------------
+# Ours, and not in the paper: --variant plus, another stage II. docs/method.md measures each part.
+
+
+class ScaledHead(nn.Module):
+    """It changes each pixel by an amount that γ scales, so all pairs share what each x2 teaches."""
+
+    def __init__(self, layout: Layout, width: int = 16) -> None:
+        super().__init__()
+        self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
+        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
+        self.write.weight.detach().mul_(0.1)
+        self.scale = nn.Parameter(torch.randn(layout.n2, width) / 2)
+        self.gain = nn.Parameter(torch.zeros(layout.n2, width))  # a dark image needs a larger step
+
+    def forward(self, y: Tensor, gamma: Tensor) -> Tensor:
+        scale = (gamma @ self.scale) * (gamma @ self.gain).exp()  # (B, width), and 0 where γ is
+        return y + self.write(self.read(y + 1) * scale[:, :, None, None])
+
+
+class Heads(nn.Module):
+    """E makes a minority image's "majority version", and G turns that back."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.G, self.E, self.lr = ScaledHead(layout), ScaledHead(layout), 1e-2
+
+
+class Plus(ProReGen):
+    """A second U-Net learns a few hundred images by heart. Here, stage I draws every shape."""
+
+    res: Any
+
+    def __init__(self, layout: Layout, s: Settings) -> None:
+        super().__init__(layout, s)
+        self.res = Heads(layout)
+
+    def sample(self, x: Labels) -> Tensor:
+        return self.res.G(self.mjr.sample(x), residual(self.m, x)).clamp(-1, 1)
+
+    def stages(self, train: Split) -> list[Stage]:
+        one, two = super().stages(train)
+        return [one, replace(two, draw=lambda: two.draw()[:16], loss=round_trip_loss)]
+
+
+def round_trip_loss(model: Plus, batch: Split, s: Settings) -> Tensor:
+    """Eq. 4's wiring, with adding noise and removing it in the frozen VAE's place."""
+    y, gamma = data.to_float(batch.images), residual(model.m, batch)
+    t = torch.randint(400, (len(y),), device=y.device)  # above that, little of y comes through
+    y_t, _ = forward_process(y_mjr := model.res.E(y, gamma), t)
+    y_hat = clean_image(model.mjr.predict(y_t, t, batch, keep=y.new_ones(len(y), 1)), y_t, t, s)
+    # The first term holds E to images that stage I knows, since G will meet no others.
+    return F.mse_loss(y_hat, y_mjr) + F.mse_loss(model.res.G(y_hat, gamma), y)
+
+
+def build(layout: Layout, s: Settings) -> ProReGen:
+    return (Plus if s.variant == "plus" else ProReGen)(layout, s)
+
+
+# ------------------------------------------------------------------------------------------------
 # Sampling
 
 Denoiser = Callable[[Tensor, Tensor], Tensor]  # y_t and t to the best guess at the clean image
@@ -486,11 +555,10 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
     keep = torch.ones(len(x), 1, dtype=torch.bool, device=x.x1.device)
 
     def denoise(y_t: Tensor, t: Tensor) -> Tensor:
-        out, (signal, noise) = net(y_t, t, x, keep), signal_and_noise(t)
+        out = net(y_t, t, x, keep)
         if s.guidance != 1:  # go further in the direction in which the labels move the prediction
             out = torch.lerp(net(y_t, t, x, ~keep), out, s.guidance)
-        y = (y_t - noise * out) / signal if s.predict == "epsilon" else out  # Eq. 7, solved for y
-        return y.clamp(-1, 1)
+        return clean_image(out, y_t, t, s).clamp(-1, 1)
 
     y_T = torch.randn(len(x), layout.channels, layout.size, layout.size, device=keep.device)
     return ancestral(denoise, y_T) if s.sample_steps == T else ddim(denoise, y_T, s.sample_steps)
@@ -561,14 +629,16 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-DM, or sample from it.")
     add_arguments(parser)
-    parser.add_argument("--variant", choices=("paper",), help="only gan.py has plus")
+    parser.add_argument("--variant", choices=("paper", "plus"), help="plus is our own stage II")
     add = parser.add_argument_group("our ablation").add_argument
     add("--no-inject", dest="inject", action="store_false", help="hide stage I's features from II")
     args = parser.parse_args(argv)
     if args.sample:
-        sample({"proregen": ProReGen}, args)
+        sample({"proregen": build}, args)
+    elif args.variant == "plus" and not args.inject:
+        raise InputError("--no-inject changes the paper's stage II. Leave --variant plus out.")
     else:
-        experiment(ProReGen, settings_from(args), args)
+        experiment(build, settings_from(args), args)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ grid() {
   #   dataset   family strengths           what runs at each
   row cmnist    vae    "$five"             paper naive reweight chvae           # Figure 2
   row cmnist    gan    "$five"             paper naive reweight plus
-  row cmnist    ddpm   "$five"             paper naive reweight
+  row cmnist    ddpm   "$five"             paper naive reweight plus
   row mnistcorr vae    "$five"             paper naive reweight chvae           # Figure 3
   row mnistcorr gan    "$five"             paper naive reweight causalgan plus
   row ccifar    gan    "0.7 0.8 balanced"  paper naive reweight plus            # Figure 4

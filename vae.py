@@ -485,7 +485,7 @@ def default_folder(s: Settings) -> Path:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train ProReGen-VAE, or sample from it.")
     add_arguments(parser)
-    parser.add_argument("--variant", choices=("paper",), help="only gan.py has plus")
+    parser.add_argument("--variant", choices=("paper",), help="the VAE needs no plus")
     args = parser.parse_args(argv)
     if args.sample:
         sample({"proregen": ProReGen}, args)

@@ -9,6 +9,7 @@ import torch
 from test_runs import DEMO, changed, run
 
 import data
+import ddpm
 import gan
 import metrics
 from data import InputError
@@ -16,15 +17,16 @@ from data import InputError
 PLUS = replace(gan.PRESETS["demo"], variant="plus")
 
 
-def test_it_shares_the_papers_stage_one_and_leaves_it_alone(tiny_presets):
-    paper, own = run(gan, "paper"), run(gan, "own", "--variant", "plus")
-    borrowed = run(gan, "borrowed", "--variant", "plus", "--stage1", "paper")
+@pytest.mark.parametrize("script", [gan, ddpm])
+def test_it_shares_the_papers_stage_one_and_leaves_it_alone(script, tiny_presets):
+    paper, own = run(script, "paper"), run(script, "own", "--variant", "plus")
+    borrowed = run(script, "borrowed", "--variant", "plus", "--stage1", "paper")
     assert not changed(own, borrowed)
     backbone = {name: w for name, w in own["weights"].items() if name.startswith("mjr.")}
     assert not changed({"weights": backbone}, paper)
     with np.load("paper/samples.npz") as a, np.load("own/samples.npz") as b:
         assert np.array_equal((a["images"] == b["images"]).all((1, 2, 3)), a["x1"] == a["x2"])
-    gan.main(["--sample", "own", "--samples", "2"])
+    script.main(["--sample", "own", "--samples", "2"])
     assert len(list(Path("samples").glob("*.png"))) == 2
 
 
@@ -68,9 +70,34 @@ def test_no_kernel_is_smaller_than_its_stride(digits):
     assert convs and all(conv.kernel_size >= conv.stride for conv in convs)
 
 
-def test_its_step_reads_nothing_back_from_its_device(digits):
-    stage = gan.build(digits.layout, PLUS).to("meta").stages(digits.train)[1]
-    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, PLUS).values())
+@pytest.mark.parametrize("script", [gan, ddpm])
+def test_its_step_reads_nothing_back_from_its_device(script, digits):
+    s = replace(script.PRESETS["paper"], variant="plus")
+    stage = script.build(digits.layout, s).to("meta").stages(digits.train)[1]
+    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, s).values())
+
+
+def test_the_round_trip_teaches_diffusions_head_the_colours(digits, judge):
+    """Stage I is played by a denoiser that keeps only its digit's usual colour, and real images."""
+    s = replace(ddpm.PRESETS["demo"], variant="plus", steps2=400)
+    model, train = ddpm.build(digits.layout, s), digits.train
+    majority = train[digits.layout.is_majority(train)]
+    bank = data.to_float(torch.stack([majority.images[majority.x1 == i][:99] for i in range(10)]))
+    usual = torch.nn.functional.normalize((bank + 1).mean((1, 3, 4)))[:, :, None, None]
+
+    def predict(y_t, t, x, keep):
+        y = y_t / ddpm.signal_and_noise(t)[0] + 1
+        blurred = torch.nn.functional.avg_pool2d(y, 3, 1, 1)
+        return (blurred * usual[x.x1]).sum(1, keepdim=True) * usual[x.x1] - 1
+
+    model.mjr.predict = predict
+    model.mjr.sample = lambda x: bank[x.x1, torch.randint(99, (len(x),))]
+    stage = model.stages(train)[1]
+    optimisers = stage.begin()
+    for i in range(stage.steps):
+        stage.step(optimisers, i, s)
+    samples = metrics.generate(model.sample, metrics.every_pair(digits, 2), 0, "cpu")
+    assert judge.correctness(samples)["correctness"] > 0.4  # the backbone alone scores 0.1
 
 
 @pytest.mark.parametrize(
@@ -79,3 +106,8 @@ def test_its_step_reads_nothing_back_from_its_device(digits):
 def test_it_refuses_the_papers_ablations(flag):
     with pytest.raises(InputError, match="Leave --variant plus out"):
         gan.main([*DEMO, "--variant", "plus", flag])
+
+
+def test_it_refuses_diffusions_ablation():
+    with pytest.raises(InputError, match="Leave --variant plus out"):
+        ddpm.main([*DEMO, "--variant", "plus", "--no-inject"])

@@ -32,7 +32,7 @@ FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen naive reweight"
 GRID = [  # run_all.sh's, so that a cell without a run can say so
     ("cmnist", "vae", FIVE, f"{USUAL} chvae"),
     ("cmnist", "gan", FIVE, f"{USUAL} plus"),
-    ("cmnist", "ddpm", FIVE, USUAL),
+    ("cmnist", "ddpm", FIVE, f"{USUAL} plus"),
     ("mnistcorr", "vae", FIVE, f"{USUAL} chvae"),
     ("mnistcorr", "gan", FIVE, f"{USUAL} causalgan plus"),
     ("ccifar", "gan", "balanced 0.7 0.8", f"{USUAL} plus"),
