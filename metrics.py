@@ -14,6 +14,7 @@ import platform
 import shlex
 import sys
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ FORMAT = 1  # of results.json
 FEATURES = ("oracle", "inception")
 CORRECTNESS = ("correctness", "x1_correctness", "x2_correctness")
 K = 5  # neighbours, for density, coverage and memorisation
+BLOCK = 1024  # vectors, whose distances to another block are worked out at once
 MAX_COMPARED = 1800  # images a side, except in the paper preset
 MIN_JUDGED = 5  # held-out images, below which the oracle's accuracy is not measured
 WEAK = 0.7  # an oracle that names less of some pair's real images is too weak to judge
@@ -58,7 +60,13 @@ def frechet_distance(real: Tensor, fake: Tensor) -> float:
     def mean_and_factor(x: Tensor) -> tuple[Tensor, Tensor]:
         x = x.cpu().double()
         mu = x.mean(0)
-        return mu, torch.linalg.qr(x - mu, mode="r").R / math.sqrt(len(x) - 1)  # (min(N, D), D)
+        x = (x - mu) / math.sqrt(len(x) - 1)
+        if len(x) > x.shape[1]:  # quicker, but only if Σ has full rank. NumPy sees its symmetry.
+            sigma = torch.from_numpy(x.numpy().T @ x.numpy())
+            R, failed = torch.linalg.cholesky_ex(sigma, upper=True)
+            if not failed:
+                return mu, R
+        return mu, torch.linalg.qr(x, mode="r").R  # (min(N, D), D)
 
     (mu1, R1), (mu2, R2) = mean_and_factor(real), mean_and_factor(fake)
     traces = R1.square().sum() + R2.square().sum() - 2 * torch.linalg.svdvals(R1 @ R2.T).sum()
@@ -73,22 +81,30 @@ def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, flo
     """
     if not 0 < k < len(real) or len(fake) == 0:
         raise ValueError(f"k = {k} must be positive, with more than k real vectors and one fake")
-    # cdist works from |a|² + |b|² - 2ab, which loses its digits far from the origin.
-    real = real.cpu().double()
-    centre = real.mean(0)
-    real = real - centre
+    # Distances come from |a|² + |b|² - 2ab, which loses its digits far from the origin.
+    blocks, centre = real.cpu().split(BLOCK), real.cpu().float().mean(0).double()
 
-    def squared_distances(block: Tensor) -> Tensor:  # (B, N), so no N × M matrix is ever held
-        return torch.cdist(block, real).square_()
+    def centred(block: Tensor) -> tuple[Tensor, Tensor]:  # and its squared lengths
+        x = block.to("cpu", torch.float64, copy=True).sub_(centre)
+        return x, torch.linalg.vector_norm(x, dim=1).square()
 
-    # The nearest neighbour is the vector itself, hence k + 1.
-    nearest = (squared_distances(b).topk(k + 1, largest=False).values for b in real.split(1024))
-    r2 = torch.cat([d2[:, k] for d2 in nearest])
-    r2 -= 1e-12 * (r2 + real.square().sum(1))  # rounding must not carry a tie inside the ball
-    inside = torch.zeros(len(real), dtype=torch.int64)  # fakes in each ball
-    for block in fake.split(1024):
-        inside += (squared_distances(block.cpu().double() - centre) < r2).sum(0)
-    return int(inside.sum()) / (k * len(fake)), int((inside > 0).sum()) / len(real)
+    def squared_distances(a: Tensor, a2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
+        return (a2[:, None] + b2).addmm_(a, b.T, alpha=-2)  # (A, B): no N × M matrix is ever held
+
+    nearest = [torch.full((len(block), k + 1), math.inf) for block in blocks]  # itself, and k more
+    inside = []  # fakes in each ball
+    for i, block in enumerate(blocks):
+        a, a2 = centred(block)
+        for j in range(i, len(blocks)):  # distance is symmetric, so each product serves both blocks
+            d2 = squared_distances(a, a2, *centred(blocks[j]))
+            for n, d in {i: d2, j: d2.T}.items():
+                nearest[n] = torch.cat([nearest[n], d], dim=1).topk(k + 1, largest=False).values
+        r2 = nearest[i][:, k:]
+        r2 = r2 - 1e-12 * (r2 + a2[:, None])  # rounding must not carry a tie inside the ball
+        hits = ((squared_distances(a, a2, *centred(b)) < r2).sum(1) for b in fake.split(BLOCK))
+        inside.append(reduce(torch.add, hits))
+    counts = torch.cat(inside)
+    return int(counts.sum()) / (k * len(fake)), int((counts > 0).sum()) / len(real)
 
 
 def memorisation(images: Tensor, train: Tensor) -> float | None:

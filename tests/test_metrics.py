@@ -25,6 +25,12 @@ def test_frechet_distance_of_a_scaled_and_shifted_set(n, d):
     assert metrics.frechet_distance(x, x) == pytest.approx(0, abs=1e-6)
 
 
+def test_a_feature_that_never_changes_adds_no_distance():
+    x, y = torch.randn(2, 50, 4)
+    padded = (torch.cat([torch.ones(50, 1), v], dim=1) for v in (x, y))
+    assert metrics.frechet_distance(*padded) == pytest.approx(metrics.frechet_distance(x, y))
+
+
 def test_frechet_distance_when_the_covariances_do_not_commute():
     """In two dimensions, tr √M = √(tr M + 2 √det M)."""
     x, y = (torch.randn(n, 2).double() @ torch.randn(2, 2).double() for n in (50, 70))
@@ -54,7 +60,7 @@ def brute_force(real, fake, k):
 )
 @pytest.mark.parametrize("k", [1, 5])
 def test_density_and_coverage_equal_brute_force(draw, k):
-    real, fake = draw(1100), draw(1300)  # more than one block each
+    real, fake = draw(2100), draw(1300)  # several blocks each
     assert metrics.density_coverage(real, fake, k) == pytest.approx(brute_force(real, fake, k))
 
 
