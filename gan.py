@@ -516,11 +516,13 @@ class ScaledHead(nn.Module):
         self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
         self.write.weight.detach().mul_(0.1)
         self.scale = nn.Parameter(torch.randn(layout.n2, width) / 2)
-        self.gain = nn.Parameter(torch.zeros(layout.n2, width))  # a dark image needs a larger step
+        self.gain = nn.Parameter(torch.zeros(2 * layout.n2, 1))  # a dark image needs a larger step
         self.shift = nn.Parameter(torch.zeros(layout.n2, layout.n1))  # of the backbone's condition
 
     def forward(self, y: Tensor, gamma: Tensor) -> Tensor:
-        scale = (gamma @ self.scale) * (gamma @ self.gain).exp()  # (B, width), and 0 where γ is
+        ends = torch.cat([gamma, -gamma], dim=1).relu()  # the x2 asked for, and the usual one
+        gain = (ends @ self.gain).exp()  # (B, 1): one for each channel would not carry to new pairs
+        scale = gain * (gamma @ self.scale)  # (B, width), and 0 where γ is
         return y + self.write(self.read(y + 1) * scale[:, :, None, None])
 
 
