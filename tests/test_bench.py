@@ -30,8 +30,8 @@ def test_what_cannot_be_measured_says_so(tiny_presets, capsys):
 
 
 def test_the_quality_parts_start_from_the_grids_runs(tiny_presets, monkeypatch, capsys):
-    for script in gan, ddpm:
-        script.main(["--preset", "demo", "--corr", "0.995", "--device", "cpu"])
+    for script, variant in (gan, "paper"), (ddpm, "plus"):
+        script.main(f"--preset demo --corr 0.995 --device cpu --variant {variant}".split())
     monkeypatch.setattr(ddpm, "T", 3)
     monkeypatch.setattr(quality, "EVERY", 4)
     text = printed(capsys, "plus", "ddim")

@@ -20,8 +20,9 @@ from tools.benchmarks.timing import not_measured, seconds, show
 TARGET, EVERY = 0.926, 50  # the paper's minority correctness, and the steps between looks at ours
 
 
-def run_folder(family: Any, args: argparse.Namespace) -> Path:
-    return family.default_folder(replace(family.preset(args.preset, "cmnist"), corr=0.995))
+def run_folder(family: Any, variant: str, args: argparse.Namespace) -> Path:
+    s = family.preset(args.preset, "cmnist")
+    return family.default_folder(replace(s, corr=0.995, variant=variant))
 
 
 def judge_for(args: argparse.Namespace) -> metrics.Judge:
@@ -49,7 +50,7 @@ def time_to_target(model: Any, judge: metrics.Judge) -> tuple[float, bool]:
 
 
 def plus(args: argparse.Namespace) -> None:
-    what, run = f"Time to {TARGET} with plus: the paper variant", run_folder(gan, args)
+    what, run = f"Time to {TARGET} with plus: the paper variant", run_folder(gan, "paper", args)
     if not (run / "results.json").exists():
         return not_measured(what, f"it needs {run}")
     judge, s, times = judge_for(args), gan.Settings(**gan.load_checkpoint(run)["settings"]), []
@@ -70,13 +71,14 @@ def plus(args: argparse.Namespace) -> None:
 
 
 def ddim(args: argparse.Namespace) -> None:
-    what, run = "DDIM: 1,000 ancestral steps", run_folder(ddpm, args)
+    """On plus, since the paper variant copies its training images at this strength."""
+    what, run = "DDIM: 1,000 ancestral steps", run_folder(ddpm, "plus", args)
     if not (run / "results.json").exists():
         return not_measured(what, f"it needs {run}")
     judge, state, times, scores = judge_for(args), ddpm.load_checkpoint(run), [], list[float]()
     s = ddpm.Settings(**state["settings"])
     for steps in ddpm.T, min(s.sample_steps, 40):
-        model = ddpm.ProReGen(judge.layout, replace(s, sample_steps=steps))
+        model = ddpm.build(judge.layout, replace(s, sample_steps=steps))
         model.to(args.device).to(memory_format=torch.channels_last).eval()
         model.load_state_dict(state["weights"])
         score = partial(correctness, model, judge, args.per_pair)
