@@ -45,7 +45,7 @@ WEAK = 0.7  # an oracle that names less of some pair's real images is too weak t
 
 
 # ------------------------------------------------------------------------------------------------
-# Statistics, in float64 on the CPU
+# Statistics, to float64's accuracy, on the CPU
 
 
 def frechet_distance(real: Tensor, fake: Tensor) -> float:
@@ -91,6 +91,14 @@ def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, flo
     def squared_distances(a: Tensor, a2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
         return (a2[:, None] + b2).addmm_(a, b.T, alpha=-2)  # (A, B): no N × M matrix is ever held
 
+    def count_inside(a: Tensor, a2: Tensor, r2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
+        """float32 is twice as fast. Only a row that its rounding could change is done again."""
+        gap = squared_distances(a.float(), a2.float(), b.float(), b2.float()) - r2
+        rounding = torch.finfo(torch.float32).eps * (a.shape[1] + 8) * (a2 + b2.max())
+        again = ~(gap.abs().amin(1) > rounding)
+        gap[again] = squared_distances(a[again], a2[again], b, b2) - r2[again]
+        return (gap < 0).sum(1)
+
     nearest = [torch.full((len(block), k + 1), math.inf) for block in blocks]  # itself, and k more
     inside = []  # fakes in each ball
     for i, block in enumerate(blocks):
@@ -101,7 +109,7 @@ def density_coverage(real: Tensor, fake: Tensor, k: int = K) -> tuple[float, flo
                 nearest[n] = torch.cat([nearest[n], d], dim=1).topk(k + 1, largest=False).values
         r2 = nearest[i][:, k:]
         r2 = r2 - 1e-12 * (r2 + a2[:, None])  # rounding must not carry a tie inside the ball
-        hits = ((squared_distances(a, a2, *centred(b)) < r2).sum(1) for b in fake.split(BLOCK))
+        hits = (count_inside(a, a2, r2, *centred(b)) for b in fake.split(BLOCK))
         inside.append(reduce(torch.add, hits))
     counts = torch.cat(inside)
     return int(counts.sum()) / (k * len(fake)), int((counts > 0).sum()) / len(real)

@@ -8,6 +8,7 @@ import multiprocessing
 import resource
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -50,8 +51,8 @@ def measure(statistic: Statistic, n: int, features: int) -> tuple[float, float]:
 
 def cost(statistic: Statistic, n: int) -> tuple[float, float]:
     """Seconds, and MiB beyond the inputs. A process has one peak, so each gets a new process."""
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        return pool.apply(measure, (statistic, n, FEATURES))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(measure, statistic, n, FEATURES).result()
 
 
 def statistics(args: argparse.Namespace) -> None:
