@@ -118,7 +118,9 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
             losses.append(float(stage.step(stage.begin(), i, model.s)["loss_g"]))
         return losses[1] - losses[0]
 
-    assert [pull(0), pull(45), pull(750)] == pytest.approx([-1, -1 / math.e, 0], abs=1e-4)
+    steps = baselines.gan.PRESETS["demo"].steps1
+    pulls = [pull(round(share * steps)) for share in (0, 0.03, 0.5)]
+    assert pulls == pytest.approx([-1, -1 / math.e, 0], abs=1e-4)
 
 
 def test_causalgans_discriminator_has_no_labels_and_each_labeler_its_own_images(zigzags):

@@ -30,7 +30,7 @@ def test_compare_shows_each_runs_scores_and_grid(capsys):
     compare.main(["b", "a", "--out", "both.png"])
     naive, ours = capsys.readouterr().out.splitlines()[3:5]
     minority = compare.metrics.load_results(Path("a"))["minority"]["correctness"]
-    assert naive.startswith("Naive GAN") and ours.split()[3] == f"{minority:.3f}"
+    assert naive.startswith("Naive GAN") and ours.split()[2] == f"{minority:.3f}"
     picture, grid = Image.open("both.png"), Image.open("a/grid.png")
     right, top, side = picture.width - compare.MARGIN, compare.CAPTION, compare.WIDTH
     shown = picture.crop((right - side, top, right, top + side))

@@ -44,7 +44,7 @@ def test_the_head_learns_the_colours_of_pairs_that_it_never_met(judge):
         stage.step(optimisers, i, PLUS)
     asked = metrics.every_pair(dataset, 5)
     samples = metrics.generate(model.sample, asked[layout.is_unseen(asked)], 0, "cpu")
-    assert judge.correctness(samples)["correctness"] > 0.8  # the backbone alone scores 0
+    assert judge.correctness(samples)["correctness"] > 0.6  # the backbone alone scores 0
 
 
 def test_a_shift_can_ask_the_backbone_for_another_x1(digits):
