@@ -496,7 +496,7 @@ class Heads(nn.Module):
 
 
 class Plus(ProReGen):
-    """A second U-Net learns a few hundred images by heart. Here, stage I draws every shape."""
+    """No second U-Net, which would learn a few images by heart: stage I draws every shape."""
 
     res: Any
 
