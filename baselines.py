@@ -11,10 +11,10 @@ also have ProReGen's backbone, batch size and rates, so a comparison differs in 
 
 import argparse
 import math
-import sys
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,11 @@ from torch.optim import Adam
 
 import ddpm
 import gan
+import metrics
 import vae
 from data import InputError, Labels, Layout, Split, to_float
 
-# Each model script has a Backbone, a Stage, Settings and a training loop under the same names.
-FAMILIES = {"vae": vae, "gan": gan, "ddpm": ddpm}
+FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
 
 
 def condition(x: Labels, layout: Layout) -> Tensor:
@@ -56,9 +56,20 @@ class Naive(nn.Module):
         train = train.to(device)
         return lambda: train.draw(self.s.batch1)
 
-    def stages(self, train: Split) -> list[Any]:
-        draw = self.batches(train, next(self.parameters()).device)
-        return [self.family.Stage("I", self.mjr, self.mjr, draw, self.s.steps1)]
+    def fit(self, train: Split, run: metrics.Notebook) -> None:
+        """The family's stage I, for as long as its two stages take."""
+        s, nets, draw = self.s, self.mjr, self.batches(train, run.device)
+        steps, learn = s.steps1 + s.steps2, run.compiled(self.family.step)
+        if s.model == "gan":
+            opt_g, opt_d = nets.optimisers()
+            for i in run.steps("I", steps, opt_g, opt_d):
+                decay = gan.falling(i, steps)
+                run.log(learn(nets, draw(), opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
+                nets.update_average(i, s.ema)
+        else:
+            optimiser = self.family.adam(nets)
+            for i in run.steps("I", steps, optimiser):
+                run.log(learn(nets, draw(), optimiser, s.lr * self.family.schedule(i, steps), s))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -95,26 +106,6 @@ class Classifiers(nn.Module):
 
     def loss(self, y: Tensor, x: Labels) -> Tensor:
         return F.cross_entropy(self.x1(y), x.x1) + F.cross_entropy(self.x2(y), x.x2)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What a family's loop needs of a stage, for a method that brings its own step."""
-
-    name: str
-    learners: list[nn.Module]  # each has an optimiser of its own
-    learn: Callable[[Split, list[Adam], int], dict[str, Tensor]]  # from a batch, at step i
-    draw: Callable[[], Split]
-    steps: int
-    beta1: float = 0.9
-
-    def begin(self) -> list[Adam]:
-        fused = not next(self.learners[0].parameters()).is_meta  # meta has no fused kernel
-        betas = (self.beta1, 0.99)
-        return [Adam(net.train().parameters(), betas=betas, fused=fused) for net in self.learners]
-
-    def step(self, optimisers: list[Adam], i: int, s: Any) -> dict[str, Tensor]:
-        return {k: loss.detach() for k, loss in self.learn(self.draw(), optimisers, i).items()}
 
 
 # ------------------------------------------------------------------------------------------------
@@ -241,7 +232,7 @@ class CausalHVAE(nn.Module):
         toll = max(1, 5 - 8 * i / self.s.steps1)
         _, _, energy = hvae.abduct(y, condition(batch, self.layout), toll)
         losses = {"energy": energy, "classifiers": self.mjr.classify.loss(y, batch)}
-        lr = self.s.lr * min((i + 1) / 100, 1, 2 * (1 - i / self.s.steps1))  # as in vae.py
+        lr = self.s.lr * vae.schedule(i, self.s.steps1)
         for optimiser, loss in zip(optimisers, losses.values(), strict=True):
             gan.descend(optimiser, loss, lr)
         hvae.epsilon.lerp_(energy.detach(), max(0.005, 1 / (i + 1)))
@@ -263,13 +254,14 @@ class CausalHVAE(nn.Module):
         lagrange.detach().clamp_(min=0)
         return {"energy": energy, "counterfactual": error, "lambda": lagrange.clone()}
 
-    def stages(self, train: Split) -> list[Stage]:
-        s, train = self.s, train.to(self.tuned.epsilon.device)
-        first, second = list(self.mjr.values()), [self.tuned, self.lagrange]
-        return [
-            Stage("I", first, self.pretrain, lambda: train.draw(s.batch1), s.steps1),
-            Stage("II", second, self.finetune, lambda: train.draw(s.batch2), s.steps2),
-        ]
+    def fit(self, train: Split, run: metrics.Notebook) -> None:
+        s, train = self.s, train.to(run.device)
+        optimisers = [vae.adam(self.mjr.hvae), vae.adam(self.mjr.classify)]
+        for i in run.steps("I", s.steps1, *optimisers):
+            run.log(self.pretrain(train.draw(s.batch1), optimisers, i))
+        optimisers = [vae.adam(self.tuned), vae.adam(self.lagrange)]
+        for i in run.steps("II", s.steps2, *optimisers):
+            run.log(self.finetune(train.draw(s.batch2), optimisers, i))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -299,7 +291,9 @@ class CausalGAN(Naive):
 
     def learn(self, batch: Split, optimisers: list[Adam], i: int) -> dict[str, Tensor]:
         nets, s, no_labels = self.mjr, self.s, batch.extra[:, :0]
-        (*critics, opt_g), decay = optimisers, min(1, 2 * (1 - i / s.steps1))  # as in gan.py
+        *critics, opt_g = optimisers
+        steps = s.steps1 + s.steps2
+        decay = gan.falling(i, steps)
         y, y_hat = to_float(batch.images), nets.generate(batch)
         real, fake = nets.D(y, no_labels), nets.D(y_hat.detach(), no_labels)
         losses = {
@@ -311,70 +305,99 @@ class CausalGAN(Naive):
             gan.descend(optimiser, loss, s.lr_d * decay)
         # Confusing the anti-labeler keeps G from settling on one stereotyped image for each label.
         loss_g = gan.generator_loss(nets.D(y_hat, no_labels)) + nets.labeler.loss(y_hat, batch)
-        loss_g = loss_g - anti_weight(i, s.steps1) * nets.anti_labeler.loss(y_hat, batch)
+        loss_g = loss_g - anti_weight(i, steps) * nets.anti_labeler.loss(y_hat, batch)
         gan.descend(opt_g, loss_g, s.lr_g * decay)
         nets.update_average(i, s.ema)
         return losses | {"loss_g": loss_g}
 
-    def stages(self, train: Split) -> list[Stage]:
-        draw, nets = self.batches(train, next(self.parameters()).device), self.mjr
-        learners = [nets.D, nets.labeler, nets.anti_labeler, nets.G]
-        return [Stage("I", learners, self.learn, draw, self.s.steps1, nets.beta1)]
+    def fit(self, train: Split, run: metrics.Notebook) -> None:
+        draw, nets = self.batches(train, run.device), self.mjr
+        learners = nets.D, nets.labeler, nets.anti_labeler, nets.G
+        optimisers = [
+            Adam(net.parameters(), betas=(nets.beta1, 0.99), fused=True) for net in learners
+        ]
+        for i in run.steps("I", self.s.steps1 + self.s.steps2, *optimisers):
+            run.log(self.learn(draw(), optimisers, i))
 
 
 # ------------------------------------------------------------------------------------------------
 # Command line
 
-METHODS = {"naive": Naive, "reweight": Reweighted, "chvae": CausalHVAE, "causalgan": CausalGAN}
-OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}  # whose settings and loop they use
+METHODS: dict[str, Any] = {
+    "naive": Naive,
+    "reweight": Reweighted,
+    "chvae": CausalHVAE,
+    "causalgan": CausalGAN,
+}
+OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}  # whose settings they use
+AFTER_TRAINING = ("samples", "features", "sample_steps", "guidance", "save_every")
 
 
-def adapted(s: Any) -> Any:
-    """A family's settings, as its baseline takes them."""
-    if s.method == "chvae":
-        return replace(s, batch1=32, batch2=32)  # the original's
-    return replace(s, steps1=s.steps1 + s.steps2, steps2=0)  # one stage, as long as both
+def usual_settings(method: str, model: str, name: str, dataset: str) -> Any:
+    """A family's preset, as its baseline takes it."""
+    s = replace(FAMILIES[model].preset(name, dataset), method=method)
+    return replace(s, batch1=32, batch2=32) if method == "chvae" else s  # the original's
 
 
-def choose_family(argv: list[str] | None) -> str:
-    """The family has flags of its own, so it is found before the other flags are read."""
+def choose(argv: list[str] | None) -> tuple[str | None, str]:
+    """The method and the family. They decide the other flags, so they are found first."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--method")
+    parser.add_argument("--method", choices=METHODS)
     parser.add_argument("--model", choices=FAMILIES)
-    parser.add_argument("--sample", type=Path)
+    for flag in "--sample", "--out", "--stage1":
+        parser.add_argument(flag, type=Path)
     args, _ = parser.parse_known_args(argv)
-    if args.sample:
-        return gan.load_checkpoint(args.sample)["settings"]["model"]
-    family = OWN_FAMILY.get(args.method, args.model or "gan")
-    if args.model not in (None, family):
-        raise InputError(f"{args.method} is a {family}, not a {args.model}. Leave --model out.")
-    return family
+    runs = [run for run in (args.out, args.stage1) if run and (run / "checkpoint.pt").exists()]
+    run = args.sample or next(iter(runs), None)
+    stored = metrics.load_checkpoint(run)["settings"] if run else {"model": "gan"}
+    method = args.method or stored.get("method")
+    if method and method not in METHODS:  # ProReGen's own run: reading the command refuses it
+        method = "naive"
+    model = OWN_FAMILY.get(method or "", args.model or stored["model"])
+    if args.model not in (None, model):
+        raise InputError(f"{method} is a {model}, not a {args.model}. Leave --model out.")
+    return method, model
+
+
+def read(argv: list[str] | None) -> metrics.Command:
+    method, model = choose(argv)
+    parser = metrics.command_line("Train a baseline, or sample from one.")
+    parser.allow_abbrev = False
+    parser.add_argument("--method", choices=METHODS, help="needed for a new run")
+    parser.add_argument("--model", choices=FAMILIES, help="for naive and reweight (default: gan)")
+    if model == "ddpm":
+        metrics.add_diffusion_arguments(parser, ddpm.T)
+    if method is None:
+        parser.parse_args(argv)  # for --help
+        parser.error(f"give --method to train ({', '.join(METHODS)}), or --sample RUN")
+
+    stage2 = ("steps2", "batch2") if method == "chvae" else ()  # the others have no stage II
+    preset = partial(usual_settings, method, model)
+    command = metrics.read_command(parser, argv, preset, (*AFTER_TRAINING, *stage2))
+    unused = {*FAMILIES[model].AFTER_STAGE1, "single_stage"} - {*AFTER_TRAINING, *stage2, "steps2"}
+    unused |= {"hidden", "beta"} if method == "chvae" else set()
+    command.refuse(sorted(unused), f"{method} has no use for it.")
+    return command
 
 
 def main(argv: list[str] | None = None) -> None:
-    family = FAMILIES[choose_family(argv)]
-    about = "Train a baseline, or sample from one."
-    parser = argparse.ArgumentParser(description=about, allow_abbrev=False)
-    parser.add_argument("--method", choices=METHODS, help="needed for training")
-    parser.add_argument("--model", choices=FAMILIES, help="for naive and reweight (default: gan)")
-    family.add_arguments(parser)
-    args = parser.parse_args(argv)
-    if args.sample:
-        family.sample(METHODS, args)
-    elif args.method:
-        s = family.settings_from(args)
-        if args.stage1 and args.steps1 is None and args.method != "chvae":
-            s = replace(s, steps2=0)  # a finished baseline, to be sampled another way
-        args.out = args.out or family.default_folder(s)
-        family.experiment(METHODS[args.method], adapted(s), args)
-    else:
-        parser.error(f"give --method to train ({', '.join(METHODS)}), or --sample RUN")
+    command = read(argv)
+    s = command.settings
+    make = METHODS[s.method]
+    if command.sample:
+        return metrics.write_samples(command, make(command.layout, s))
+    dataset = command.load_dataset()
+    torch.manual_seed(s.seed)
+    model = make(dataset.layout, s)
+    with metrics.Run(command, dataset, model) as run:
+        model.fit(dataset.train, run)
+        run.score(getattr(model, "classify", None))
 
+
+# Names that earlier releases had here still work.
+from beyond.released import forward  # noqa: E402
+
+forward("baselines", globals())
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command resumes the run.")
+    metrics.exit_on_error(main)

@@ -4,27 +4,19 @@ Stage I learns the backbone, a U-Net conditioned on x1, from the majority. Stage
 learns a second U-Net, given its features and γ = x2 - m(x1), from the minority.
 
     python ddpm.py --dataset cmnist --corr 0.99     # train, score and draw; repeat it to resume
-    python ddpm.py --corr 0.995 --variant plus      # our own stage II, in place of the paper's
     python ddpm.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
 
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
 """
 
 import argparse
-import json
-import math
-import sys
-import time
-import zipfile
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.optim import Adam
 
@@ -39,22 +31,13 @@ T = 1000  # noise levels, numbered from 0
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that decides a run's result. The defaults are the small preset, and our choice."""
+class Settings(metrics.RunSettings):
+    """With the dataset and the seed, all that decides a run's result. Any takes --set."""
 
-    method: str = "proregen"
     model: str = "ddpm"
-    dataset: str = "cmnist"
-    corr: float | str = 0.99
-    attributes: tuple[str, str] | None = None  # these two are for a folder of own images
-    size: int | None = None
-    swap: bool = False  # appendix F's ablation: x1 and x2 change places
-    unseen: float | None = None  # the share of rare pairs that training never meets
-    preset: str = "small"
-    seed: int = 0
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
-    fold: int = 2  # so many pixels a side become one, with their colours as channels
-    predict: str = "y"  # the clean image, a departure: Eq. 8's "epsilon" needs far more steps
+    fold: Literal[1, 2, 4] = 2  # so many pixels a side become one, with their colours as channels
+    predict: Literal["y", "epsilon"] = "y"  # a departure: Eq. 8's ε needs far more steps
     favour_middle: bool = True  # a departure: train most at the noise levels that settle shapes
     warm_start: bool = True  # a departure: stage II starts from stage I's weights
     inject: bool = True  # stage II is given stage I's features
@@ -69,8 +52,7 @@ class Settings:
     samples: int = 2000
     features: str = "oracle"
     save_every: int = 100  # steps
-    # Ours, in place of the paper's stage II:
-    variant: str = "paper"  # or "plus"
+    variant: str = "paper"  # or beyond/plus.py
 
 
 PRESETS = {
@@ -93,13 +75,27 @@ PRESETS = {
         save_every=500,
     ),
 }
-SAMPLING = ("sample_steps", "guidance")  # free to differ in --sample, and with these in --stage1:
-AFTER_STAGE1 = (*SAMPLING, "inject", "variant", "steps2", "batch2", "lr_res", "samples", "features")
+# Stage I does not depend on these, so they are free to differ in a run that borrows it.
+AFTER_STAGE1 = (
+    "inject",
+    "warm_start",
+    "variant",
+    "steps2",
+    "batch2",
+    "lr_res",
+    "sample_steps",
+    "guidance",
+    "samples",
+    "features",
+    "save_every",
+)
 
 
 def preset(name: str, dataset: str) -> Settings:
-    s, wider = PRESETS[name], {"ccifar": 112, "celeba": 160}  # Table 11's 9.9M and 23M
-    return replace(s, width=wider.get(dataset, s.width)) if name == "paper" else s
+    s = PRESETS[name]
+    if name == "paper":  # Table 11's 9.9M and 23M parameters
+        s = replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
+    return s
 
 
 # ------------------------------------------------------------------------------------------------
@@ -158,7 +154,10 @@ class Middle(nn.Module):
 class UNet(nn.Module):
     def __init__(self, layout: Layout, s: Settings, n_c: int) -> None:
         super().__init__()
-        side, n_e, n_y = layout.size // s.fold, 4 * s.width, layout.channels * s.fold**2
+        if s.width % 8:
+            raise InputError(f"width is {s.width}. Give a multiple of 8, for the group norms.")
+        side, n_y = layout.size // s.fold, layout.channels * s.fold**2  # of the folded image
+        n_e = 4 * s.width  # the embedding's length
         n = (side // 7).bit_length() - 1  # halvings, down to 7 or 8 pixels
         widths = [s.width] + [2 * s.width] * n
         self.widths = [*widths, widths[-1]]  # of what descend returns
@@ -181,16 +180,21 @@ class UNet(nn.Module):
         """The features after each down block and after the middle block."""
         h, features = self.first(y_t) + self.position, []
         for i, block in enumerate(self.down):
-            h = block(h, e) + injected[i] if injected else block(h, e)
+            h = block(h, e)
+            if injected:
+                h = h + injected[i]
             features.append(h)
-            h = self.halve[i](h) if i < len(self.halve) else h
+            if i < len(self.halve):
+                h = self.halve[i](h)
         return features
 
     def forward(self, y_t: Tensor, t: Tensor, c: Tensor, injected: Sequence[Tensor] = ()) -> Tensor:
         e = self.embedding(t, c)
         *skips, h = self.descend(y_t, e, injected)
         for i in reversed(range(len(self.up))):  # nothing is injected on the way up
-            h = self.up[i](self.double_[i](h) + skips[i] if i < len(self.double_) else h, e)
+            if i < len(self.double_):
+                h = self.double_[i](h) + skips[i]
+            h = self.up[i](h, e)
         return self.last(h)  # (B, C, H, W)
 
 
@@ -253,8 +257,9 @@ class ProReGen(nn.Module):
     def sample(self, x: Labels) -> Tensor:
         is_minority = residual(self.m, x).any(dim=1)[:, None, None, None]
 
-        def predict(*inputs: Any) -> Tensor:  # where γ = 0, stage I stands alone
-            return torch.where(is_minority, self.predict(*inputs), self.mjr.predict(*inputs))
+        def predict(y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
+            usual = self.mjr.predict(y_t, t, x, keep)  # where γ = 0, stage I stands alone
+            return torch.where(is_minority, self.predict(y_t, t, x, keep), usual)
 
         return reverse_process(predict, x, self.layout, self.s)
 
@@ -263,16 +268,6 @@ class ProReGen(nn.Module):
         own = {"from_c.weight": self.res.net.from_c.weight}
         self.res.net.load_state_dict(self.mjr.net.state_dict() | own)
 
-    def stages(self, train: Split) -> list["Stage"]:
-        """Fit m, and lay out the training. The images move to the device once, and stay."""
-        s, is_majority = self.s, self.layout.is_majority(train)
-        self.m.copy_(fit_m(train[is_majority], self.layout))
-        majority, minority = (train[rows].to(self.m.device) for rows in (is_majority, ~is_majority))
-        return [
-            Stage("I", self.mjr, self.mjr, lambda: majority.draw(s.batch1), s.steps1),
-            Stage("II", self, self.res, lambda: minority.draw(s.batch2), s.steps2),
-        ]
-
 
 # ------------------------------------------------------------------------------------------------
 # Losses: the same in both stages, which differ only in their wiring
@@ -280,7 +275,8 @@ class ProReGen(nn.Module):
 
 def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 7's √ᾱ_t and √(1 - ᾱ_t), each (B, 1, 1, 1), with the linear β of Ho et al. (2020)."""
-    alpha_bar = (1 - torch.linspace(1e-4, 0.02, T, device=t.device)).cumprod(0)[t].view(-1, 1, 1, 1)
+    beta = torch.linspace(1e-4, 0.02, T, device=t.device)
+    alpha_bar = (1 - beta).cumprod(0)[t].view(-1, 1, 1, 1)
     return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
 
@@ -300,7 +296,9 @@ def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Ten
     """Eq. 8. Ours: one image in ten has its labels hidden, so that any run can be guided."""
     y = data.to_float(batch.images)
     u = torch.rand(len(y), device=y.device)
-    t = (T * ((torch.randn_like(u) - 0.6).sigmoid() if s.favour_middle else u)).long()
+    if s.favour_middle:
+        u = (torch.randn_like(u) - 0.6).sigmoid()
+    t = (T * u).long()
     y_t, epsilon = forward_process(y, t)
     out = model.predict(y_t, t, batch, keep=torch.rand(len(y), 1, device=y.device) >= 0.1)
     if s.predict == "epsilon":
@@ -313,217 +311,50 @@ def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Ten
 # ------------------------------------------------------------------------------------------------
 # Training
 
-Checkpoint = dict[str, Any]
-FORMAT = 1  # of checkpoint.pt
+
+def adam(net: nn.Module) -> Adam:
+    return Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    model: Backbone | ProReGen  # what the loss runs through
-    learner: "Backbone | Residual | Heads"  # the part of it that is not frozen
-    draw: Callable[[], Split]  # the next batch
-    steps: int
-    loss: Callable[[Any, Split, Settings], Tensor] = denoising_loss
-
-    def begin(self) -> list[Adam]:
-        """Freeze all but the stage's own networks, and return their optimiser."""
-        self.model.eval().requires_grad_(False)
-        self.learner.train().requires_grad_(True)
-        fused = not next(self.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-        return [Adam(self.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
-
-    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
-        """Step i. It reads nothing back from the device, so a GPU never waits for it."""
-        if i == 0 and s.warm_start and type(self.model) is ProReGen:
-            self.model.copy_backbone()
-        (optimiser,) = optimisers
-        scale = min((i + 1) / 100, 1, 2 * (1 - i / self.steps))  # ours: warm up, hold, fall to 0
-        optimiser.param_groups[0]["lr"] = self.learner.lr * scale
-        loss = self.loss(self.model, self.draw(), s)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        return {"loss": loss.detach()}
+def schedule(i: int, steps: int) -> float:
+    """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
+    warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
+    return min(warming, 1, falling)
 
 
-def compile_networks(model: nn.Module) -> None:
-    """In place, so that the weights keep their names. On a GPU, this mode records CUDA graphs."""
-    for net in model.modules():
-        if isinstance(net, UNet):
-            net.compile(mode="reduce-overhead")
+def step(
+    model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
+) -> dict[str, Tensor]:
+    loss = denoising_loss(model, batch, s)
+    optimiser.param_groups[0]["lr"] = lr
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    return {"loss": loss}
 
 
-def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
-    """Carry on from state["step"], which counts through all the stages."""
-    end = 0
-    for stage in stages:
-        start, end = end, end + stage.steps
-        optimisers = stage.begin()
-        if start < state["step"] < end:
-            for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
-                optimiser.load_state_dict(saved)
-        for first in range(state["step"], end, s.save_every):
-            began, steps = time.perf_counter(), []
-            for step in range(first, last := min(first + s.save_every, end)):
-                torch.manual_seed(hash((s.seed, step)))  # so a resumed run draws the same numbers
-                steps.append(stage.step(optimisers, step - start, s))
-            losses = {k: float(sum(step[k] for step in steps)) / len(steps) for k in steps[0]}
-            weights = model.state_dict()  # a last step can spoil them before any loss shows it
-            if not math.isfinite(sum(losses.values()) + sum(w.sum() for w in weights.values())):
-                raise InputError(
-                    f"the loss became non-finite after step {first}, whose checkpoint is kept. "
-                    "Start a run with another --seed, or lower the rates in Settings."
-                )
-            took = time.perf_counter() - began
-            state |= {"step": last, "seconds": state["seconds"] + took}
-            state["optimisers"] = [optimiser.state_dict() for optimiser in optimisers]
-            row = {"stage": stage.name, "step": last, "seconds": state["seconds"]}
-            state["log"].append(row | losses)
-            save_checkpoint(run, state | {"weights": weights})
-            shown = "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
-            left = f"{(end - last) * took / len(steps):.0f} s left in this stage"
-            print(f"stage {stage.name} {last - start}/{stage.steps}  {shown}  {left}", flush=True)
+def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metrics.Notebook) -> None:
+    """Section 4.1. run.steps counts like range, and also seeds, saves and resumes."""
+    is_majority = model.layout.is_majority(images)
+    majority = images[is_majority].to(run.device)
+    minority = images[~is_majority].to(run.device)
+    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
+    learn = run.compiled(step)  # the same function, but faster with --compile
 
+    # Stage I: an ordinary conditional diffusion model, on the majority
+    optimiser = adam(model.mjr)
+    for i in run.steps("I", s.steps1, optimiser):
+        batch, lr = majority.draw(s.batch1), s.lr * schedule(i, s.steps1)
+        run.log(learn(model.mjr, batch, optimiser, lr, s))
 
-def save_checkpoint(run: Path, state: Checkpoint) -> None:
-    (run / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in state["log"]))
-    torch.save(state, run / "checkpoint.tmp")
-    (run / "checkpoint.tmp").replace(run / "checkpoint.pt")  # atomic: a kill leaves the old one
-
-
-def load_checkpoint(run: Path) -> Checkpoint:
-    path = run / "checkpoint.pt"
-    if not path.is_file():
-        raise InputError(f"{run} holds no checkpoint.pt. Restore it, or name another folder.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise ValueError("bad checksum")
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        version = state["format"]
-    except Exception as error:  # damage shows as many different types
-        raise InputError(f"{path} is damaged. Restore it, or train into a new --out.") from error
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}, not {FORMAT}. Update ProReGen.")
-    return state
-
-
-def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
-    """A checkpoint to build on, provided that its settings and its images are these."""
-    state = load_checkpoint(run)
-    for name, there in (asdict(Settings()) | state["settings"]).items():  # older runs lack some
-        if name not in but and there != getattr(s, name):
-            raise InputError(
-                f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
-                "Match them, or name another folder."
-            )
-    if Layout(**state["layout"]) != layout:
-        raise InputError(f"the images or labels have changed since {run}. Name another folder.")
-    return state
-
-
-def load_stage1(run: Path, s: Settings, layout: Layout) -> Checkpoint:
-    """An earlier run's state, as it was when its stage I ended."""
-    state = load_matching(run, s, layout, but=AFTER_STAGE1)
-    if state["step"] < s.steps1:
-        raise InputError(f"--stage1 {run} has not finished stage I. Resume that run first.")
-    log = [row for row in state["log"] if row["stage"] == "I"]
-    weights = {name: w for name, w in state["weights"].items() if name.startswith("mjr.")}
-    seconds = log[-1]["seconds"] if log else 0.0
-    return {"weights": weights, "step": s.steps1, "seconds": seconds, "log": log}
-
-
-def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Namespace) -> None:
-    """Train, or resume, and score. The model has ProReGen's two methods, stages and sample."""
-    dataset, run = data.for_training(args), args.out or default_folder(s)
-    state: Checkpoint = {"weights": {}, "step": 0, "seconds": 0.0, "log": []}
-    if args.stage1:
-        state = load_stage1(args.stage1, s, dataset.layout)
-    state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
-    torch.manual_seed(s.seed)
-    model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
-    run.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(run / "lock").acquire(timeout=0)  # let go even when the process is killed
-    except Timeout:
-        raise InputError(f"another process is using {run}. Wait, or change --out.") from None
-    with lock:
-        if any((run / name).exists() for name in ("checkpoint.pt", "results.json", "samples.npz")):
-            state = load_matching(run, s, dataset.layout)
-        if not (run / "results.json").exists():
-            judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-            model.load_state_dict(model.state_dict() | state["weights"])
-            stages = model.stages(dataset.train)
-            save_checkpoint(run, state | {"weights": model.state_dict()})
-            print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
-            if getattr(args, "compile", False):
-                compile_networks(model)
-            train(model, stages, s, state, run)
-            with torch.compiler.set_stance("force_eager"):  # a graph overwrites its last output
-                metrics.evaluate(model.eval().sample, judge, run, asdict(s), state["seconds"])
-        print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
-
-
-# ------------------------------------------------------------------------------------------------
-# Ours, and not in the paper: --variant plus, another stage II. docs/method.md measures each part.
-
-
-class ScaledHead(nn.Module):
-    """It changes each pixel by an amount that γ scales, so all pairs share what each x2 teaches."""
-
-    def __init__(self, layout: Layout, width: int = 16) -> None:
-        super().__init__()
-        self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
-        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
-        self.write.weight.detach().mul_(0.1)
-        self.scale = nn.Parameter(torch.randn(layout.n2, width) / 2)
-        self.gain = nn.Parameter(torch.zeros(2 * layout.n2, 1))  # a dark image needs a larger step
-
-    def forward(self, y: Tensor, gamma: Tensor) -> Tensor:
-        ends = torch.cat([gamma, -gamma], dim=1).relu()  # the x2 asked for, and the usual one
-        gain = (ends @ self.gain).exp()  # (B, 1): one for each channel would not carry to new pairs
-        scale = gain * (gamma @ self.scale)  # (B, width), and 0 where γ is
-        return y + self.write(self.read(y + 1) * scale[:, :, None, None])
-
-
-class Heads(nn.Module):
-    """E makes a minority image's "majority version", and G turns that back."""
-
-    def __init__(self, layout: Layout) -> None:
-        super().__init__()
-        self.G, self.E, self.lr = ScaledHead(layout), ScaledHead(layout), 1e-2
-
-
-class Plus(ProReGen):
-    """No second U-Net, which would learn a few images by heart: stage I draws every shape."""
-
-    res: Any
-
-    def __init__(self, layout: Layout, s: Settings) -> None:
-        super().__init__(layout, s)
-        self.res = Heads(layout)
-
-    def sample(self, x: Labels) -> Tensor:
-        return self.res.G(self.mjr.sample(x), residual(self.m, x)).clamp(-1, 1)
-
-    def stages(self, train: Split) -> list[Stage]:
-        one, two = super().stages(train)
-        return [one, replace(two, draw=lambda: two.draw()[:16], loss=round_trip_loss)]
-
-
-def round_trip_loss(model: Plus, batch: Split, s: Settings) -> Tensor:
-    """Eq. 4's wiring, with adding noise and removing it in the frozen VAE's place."""
-    y, gamma = data.to_float(batch.images), residual(model.m, batch)
-    t = torch.randint(400, (len(y),), device=y.device)  # above that, little of y comes through
-    y_t, _ = forward_process(y_mjr := model.res.E(y, gamma), t)
-    y_hat = clean_image(model.mjr.predict(y_t, t, batch, keep=y.new_ones(len(y), 1)), y_t, t, s)
-    # The first term holds E to images that stage I knows, since G will meet no others.
-    return F.mse_loss(y_hat, y_mjr) + F.mse_loss(model.res.G(y_hat, gamma), y)
-
-
-def build(layout: Layout, s: Settings) -> ProReGen:
-    return (Plus if s.variant == "plus" else ProReGen)(layout, s)
+    # Stage II: freeze it, and learn what γ changes from the minority
+    model.mjr.eval().requires_grad_(False)
+    optimiser = adam(model.res)
+    for i in run.steps("II", s.steps2, optimiser):
+        if i == 0 and s.warm_start:
+            model.copy_backbone()
+        batch, lr = minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)
+        run.log(learn(model, batch, optimiser, lr, s))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -545,7 +376,8 @@ def ancestral(denoise: Denoiser, y_t: Tensor) -> Tensor:
 
 def ddim(denoise: Denoiser, y_t: Tensor, steps: int) -> Tensor:
     """Song et al. (2021): long steps with no fresh noise. Ours: they shorten towards t = 0."""
-    levels = ((T - 1) * torch.linspace(1, 1 / steps, steps, device=y_t.device)[:, None] ** 2).long()
+    u = torch.linspace(1, 1 / steps, steps, device=y_t.device)[:, None]
+    levels = ((T - 1) * u**2).long()
     for t, below in pairwise(levels):
         (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
         y = denoise(y_t, t)
@@ -566,87 +398,40 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
     return ancestral(denoise, y_T) if s.sample_steps == T else ddim(denoise, y_T, s.sample_steps)
 
 
-def sample(models: Mapping[str, Callable[..., Any]], args: argparse.Namespace) -> None:
-    state = load_checkpoint(args.sample)
-    method, family = state["settings"]["method"], state["settings"]["model"]
-    if method not in models or family != Settings.model:
-        script = family if method == "proregen" else "baselines"
-        raise InputError(f"{args.sample} is a {method} {family} run. Sample it with {script}.py.")
-    s, layout = Settings(**state["settings"]), Layout(**state["layout"])
-    s = replace(s, **{k: v for k, v in vars(args).items() if v is not None and k in SAMPLING})
-    if state["step"] < s.steps1 + s.steps2:
-        raise InputError(f"{args.sample} has not finished training. Resume that run first.")
-    labels, out = data.requested(layout, args), data.empty_folder(args.out or Path("samples"))
-    model = models[method](layout, s).to(args.device, memory_format=torch.channels_last).eval()
-    model.load_state_dict(state["weights"])
-    data.save_folder(out, metrics.generate(model.sample, labels, args.seed, args.device), layout)
-    print(f"Wrote {len(labels)} images and metadata.jsonl in {out}")
-
-
 # ------------------------------------------------------------------------------------------------
 # Command line
 
 
-def parse_guidance(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or float(text) > 100:
-        raise argparse.ArgumentTypeError(f"give a number from 0 to 100, not {text}")
-    return float(text) or 1.0  # people turn it off with 0 as often as with 1
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    data.add_arguments(parser)
-    metrics.add_arguments(parser)
-    add, count = parser.add_argument, data.whole_number
-    add("--steps1", type=count(0), help="steps of stage I (default: the preset's)")
-    add("--steps2", type=count(0), help="steps of stage II (default: the preset's)")
-    add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
-    add("--sample-steps", type=count(1, T), help=f"{T}: ancestral sampling. Fewer: DDIM")
-    add("--guidance", type=parse_guidance, help="classifier-free; try 2 (default: 1, which is off)")
-    add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
-    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
-    add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
-    add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
-    add("--x1", help="with --sample: the value of x1 (default: each in turn)")
-    add("--x2", help="with --sample: the value of x2 (default: each in turn)")
-    add("--balance", action="store_true", help="with --sample: draw what evens the set out")
-
-
-def settings_from(args: argparse.Namespace) -> Settings:
-    if args.x1 is not None or args.x2 is not None or args.balance:
-        raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
-    given = {k: v for k, v in vars(args).items() if v is not None and hasattr(Settings, k)}
-    if args.stage1:
-        given.setdefault("steps1", load_checkpoint(args.stage1)["settings"]["steps1"])
-    return replace(preset(args.preset, args.dataset), **given | data.chosen(args))
-
-
-def default_folder(s: Settings) -> Path:
-    named = {k: getattr(s, k) for k in ("method", "model", "dataset", "corr", "preset")}
-    usual = replace(preset(s.preset, s.dataset), attributes=s.attributes, size=s.size, **named)
-    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k) and k != "seed"]
-    named["dataset"] = data.short_name(s.dataset, s.attributes, s.size)
-    return Path("runs", "-".join([*map(str, named.values()), f"seed{s.seed}", *changed]))
+def flags() -> argparse.ArgumentParser:
+    parser = metrics.command_line("Train ProReGen-DM, or sample from it.")
+    metrics.add_diffusion_arguments(parser, T)
+    add = parser.add_argument
+    add("--variant", choices=("paper", "plus"), help="plus is our own stage II")
+    add("--no-inject", dest="inject", action="store_const", const=False, help="an ablation of ours")
+    return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Train ProReGen-DM, or sample from it.")
-    add_arguments(parser)
-    parser.add_argument("--variant", choices=("paper", "plus"), help="plus is our own stage II")
-    add = parser.add_argument_group("our ablation").add_argument
-    add("--no-inject", dest="inject", action="store_false", help="hide stage I's features from II")
-    args = parser.parse_args(argv)
-    if args.sample:
-        sample({"proregen": build}, args)
-    elif args.variant == "plus" and not args.inject:
-        raise InputError("--no-inject changes the paper's stage II. Leave --variant plus out.")
-    else:
-        experiment(build, settings_from(args), args)
+    command = metrics.read_command(flags(), argv, preset, AFTER_STAGE1)
+    s = command.settings
+    if s.variant == "plus":  # this is told in beyond/
+        from beyond import variants
 
+        return variants.main("ddpm", argv)
+    if command.sample:
+        return metrics.write_samples(command, ProReGen(command.layout, s))
+    dataset = command.load_dataset()
+    torch.manual_seed(s.seed)
+    model = ProReGen(dataset.layout, s)
+    with metrics.Run(command, dataset, model) as run:
+        train_in_two_stages(model, dataset.train, s, run)
+        run.score()
+
+
+# Names that earlier releases had here still work.
+from beyond.released import forward  # noqa: E402
+
+forward("ddpm", globals())
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command resumes the run.")
+    metrics.exit_on_error(main)

@@ -10,50 +10,35 @@ learns two small heads, conditioned on γ = x2 - m(x1), from the minority.
 """
 
 import argparse
-import json
 import math
-import sys
-import time
-import zipfile
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.optim import Adam
 
 import data
 import metrics
-from data import InputError, Labels, Layout, Split
+from data import Labels, Layout, Split
 
 # ------------------------------------------------------------------------------------------------
 # Settings
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that decides a run's result. The defaults are the small preset, and our choice."""
+class Settings(metrics.RunSettings):
+    """With the dataset and the seed, all that decides a run's result. Any takes --set."""
 
-    method: str = "proregen"
     model: str = "vae"
-    dataset: str = "cmnist"
-    corr: float | str = 0.99
-    attributes: tuple[str, str] | None = None  # these two are for a folder of own images
-    size: int | None = None
-    swap: bool = False  # appendix F's ablation: x1 and x2 change places
-    unseen: float | None = None  # the share of rare pairs that training never meets
-    preset: str = "small"
-    seed: int = 0
     latent: int = 16  # length of z
     width: int = 32  # channels of the layer next to the image; they double with each step away
     hidden: int = 256  # of the encoder's fully connected layer
     beta: float = 1.0  # the weight of the KL term in Eq. 3
-    head: int = 7  # the table in appendix D that the heads follow
+    head: Literal[7, 8, 10] = 7  # the table in appendix D that the heads follow
     steps1: int = 6000
     steps2: int = 1500
     batch1: int = 64
@@ -82,13 +67,17 @@ PRESETS = {
         save_every=500,
     ),
 }
-AFTER_STAGE1 = ("steps2", "batch2", "lr_res", "samples", "features")  # free to differ in --stage1
+HEADS: dict[str, Literal[7, 8, 10]] = {"mnistcorr": 8, "ccifar": 10, "celeba": 10}
+# Stage I does not depend on these, so they are free to differ in a run that borrows it.
+AFTER_STAGE1 = ("head", "steps2", "batch2", "lr_res", "samples", "features", "save_every")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    s, head = PRESETS[name], {"mnistcorr": 8, "ccifar": 10, "celeba": 10}.get(dataset, 7)
-    is_slow = head != 7 and name != "paper"  # the larger heads cost a CPU several times as much
-    return replace(s, head=head, steps2=s.steps2 // 2 if is_slow else s.steps2)
+    """A preset, with the heads that appendix D gives this dataset."""
+    s = replace(PRESETS[name], head=HEADS.get(dataset, 7))
+    if s.head != 7 and name != "paper":  # the larger heads cost a CPU several times as much
+        s = replace(s, steps2=s.steps2 // 2)
+    return s
 
 
 # ------------------------------------------------------------------------------------------------
@@ -126,14 +115,14 @@ class Decoder(nn.Module):
         super().__init__()
         n = doublings(layout.size)
         widths = [s.width * 2**i for i in reversed(range(n))] + [layout.channels]
-        first = (widths[0], layout.size // 2**n, layout.size // 2**n)
+        side = layout.size // 2**n
+        first = (widths[0], side, side)
         # A hidden layer mixes z with c, so that z can mean one style in every class.
         self.layers = nn.Sequential(nn.Linear(s.latent + n_c, 128), nn.ReLU())
         self.layers.extend([nn.Linear(128, math.prod(first)), nn.Unflatten(1, first)])
         for c_in, c_out in pairwise(widths):
-            self.layers.extend(
-                [nn.BatchNorm2d(c_in), nn.ReLU(), nn.ConvTranspose2d(c_in, c_out, 4, 2, 1)]
-            )
+            self.layers.extend([nn.BatchNorm2d(c_in), nn.ReLU()])
+            self.layers.append(nn.ConvTranspose2d(c_in, c_out, 4, 2, 1))
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
         return self.layers(torch.cat([z, c], dim=1)).tanh()  # (B, C, H, W)
@@ -186,33 +175,46 @@ class Backbone(VAE):
 # Stage II networks
 
 
+def head_block(c_in: int, c_out: int, table: int, is_first: bool = False) -> nn.Sequential:
+    block = nn.Sequential(nn.Conv2d(c_in, c_out, 3, 1, 1))
+    if table != 8:
+        block.extend([nn.GroupNorm(8, c_out), nn.ReLU()])
+    if table == 8 and not is_first:
+        block.extend([nn.ReLU(), nn.Conv2d(c_out, c_out, 3, 1, 1)])
+    if table == 10:
+        block.extend([nn.Conv2d(c_out, c_out, 3, 1, 1), nn.GroupNorm(8, c_out)])
+    return block
+
+
 class Head(nn.Module):
     """Tables 7, 8 and 10: an image and γ in, an image of the same size out."""
 
     def __init__(self, layout: Layout, table: int, widths: tuple[int, ...]) -> None:
         super().__init__()
-        self.layout, self.blocks, self.skips = layout, nn.ModuleList(), nn.ModuleList()
-        for c_in, c_out in pairwise([layout.channels, *widths]):
-            n_c = layout.n2 + layout.n1 if table == 10 else 0 if self.blocks else layout.n2
-            layers: list[nn.Module] = [nn.Conv2d(c_in + n_c, c_out, 3, 1, 1)]
-            if table != 8:
-                layers += [nn.GroupNorm(8, c_out), nn.ReLU()]
-            elif self.blocks:
-                layers += [nn.ReLU(), nn.Conv2d(c_out, c_out, 3, 1, 1)]
-            if table == 10:
-                layers += [nn.Conv2d(c_out, c_out, 3, 1, 1), nn.GroupNorm(8, c_out)]
-            self.blocks.append(nn.Sequential(*layers))
-            if table == 10:
+        self.layout, self.table = layout, table
+        self.blocks, self.skips = nn.ModuleList(), nn.ModuleList()
+        for i, (c_in, c_out) in enumerate(pairwise([layout.channels, *widths])):
+            if table == 10:  # residual blocks, each of which is given γ and x1
+                self.blocks.append(head_block(c_in + layout.n2 + layout.n1, c_out, table))
                 self.skips.append(nn.Conv2d(c_in, c_out, 1))
+            elif i == 0:  # a chain, whose first block is given γ
+                self.blocks.append(head_block(c_in + layout.n2, c_out, table, is_first=True))
+            else:
+                self.blocks.append(head_block(c_in, c_out, table))
         self.last = nn.Conv2d(widths[-1], layout.channels, 3, 1, 1)
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        # Table 10's residual blocks each get γ and x1. Otherwise the first block gets γ alone.
-        c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1) if self.skips else gamma
+        c = gamma
+        if self.table == 10:
+            c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1)
         planes = c[:, :, None, None] * self.layout.reach(x)  # (B, n_c, H, W)
-        for i, block in enumerate(self.blocks):
-            out = block(torch.cat([h, planes], dim=1) if self.skips or i == 0 else h)
-            h = out + self.skips[i](h) if self.skips else out
+        if self.table == 10:
+            for block, skip in zip(self.blocks, self.skips, strict=True):
+                h = block(torch.cat([h, planes], dim=1)) + skip(h)
+        else:
+            h = torch.cat([h, planes], dim=1)
+            for block in self.blocks:
+                h = block(h)
         # Ours: tanh keeps what E_res hands on within the range that the frozen E_mjr knows.
         return self.last(h).tanh()
 
@@ -228,7 +230,9 @@ class ProReGen(nn.Module):
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
         widths = (64, 64, 64) if s.head == 8 else (64, 32)
-        self.res = VAE(Head(layout, s.head, widths), Head(layout, s.head, widths[::-1]), s.lr_res)
+        G_res = Head(layout, s.head, widths)
+        E_res = Head(layout, s.head, widths[::-1])
+        self.res = VAE(G_res, E_res, s.lr_res)
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
         """Eq. 4. Departure: G_res takes the backbone's image after its tanh, not before."""
@@ -242,16 +246,6 @@ class ProReGen(nn.Module):
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
         return torch.where(is_minority, self.res.G(y_mjr, gamma, x), y_mjr)
-
-    def stages(self, train: Split) -> list["Stage"]:
-        """Fit m, and lay out the training. The images move to the device once, and stay."""
-        s, is_majority = self.s, self.layout.is_majority(train)
-        self.m.copy_(fit_m(train[is_majority], self.layout))
-        majority, minority = (train[rows].to(self.m.device) for rows in (is_majority, ~is_majority))
-        return [
-            Stage("I", self.mjr, self.mjr, lambda: majority.draw(s.batch1), s.steps1),
-            Stage("II", self, self.res, lambda: minority.draw(s.batch2), s.steps2),
-        ]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -275,228 +269,77 @@ def elbo_terms(model: Backbone | ProReGen, batch: Split) -> tuple[Tensor, Tensor
 # ------------------------------------------------------------------------------------------------
 # Training
 
-Checkpoint = dict[str, Any]
-FORMAT = 1  # of checkpoint.pt
+
+def adam(net: nn.Module) -> Adam:
+    return Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    model: Backbone | ProReGen  # what the loss runs through
-    learner: VAE  # the part of it that is not frozen
-    draw: Callable[[], Split]  # the next batch
-    steps: int
-
-    def begin(self) -> list[Adam]:
-        """Freeze all but the stage's own networks, and return their optimiser."""
-        self.model.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
-        self.learner.train().requires_grad_(True)
-        fused = not next(self.model.parameters()).is_meta  # a dry run on meta has no fused kernel
-        return [Adam(self.learner.parameters(), betas=(0.9, 0.99), fused=fused)]
-
-    def step(self, optimisers: list[Adam], i: int, s: Settings) -> dict[str, Tensor]:
-        """Step i. It reads nothing back from the device, so a GPU never waits for it."""
-        (optimiser,) = optimisers
-        scale = min((i + 1) / 100, 1, 2 * (1 - i / self.steps))  # ours: warm up, hold, fall to 0
-        optimiser.param_groups[0]["lr"] = self.learner.lr * scale
-        error, kl = elbo_terms(self.model, self.draw())
-        optimiser.zero_grad()
-        (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs
-        optimiser.step()
-        return {"error": error.detach(), "kl": kl.detach()}
+def schedule(i: int, steps: int) -> float:
+    """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
+    warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
+    return min(warming, 1, falling)
 
 
-def compile_networks(model: nn.Module) -> None:
-    """In place, so that the weights keep their names. On a GPU, this mode records CUDA graphs."""
-    for net in model.modules():
-        if isinstance(net, Decoder | Encoder):
-            net.compile(mode="reduce-overhead")
+def step(
+    model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
+) -> dict[str, Tensor]:
+    error, kl = elbo_terms(model, batch)
+    optimiser.param_groups[0]["lr"] = lr
+    optimiser.zero_grad()
+    (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs
+    optimiser.step()
+    return {"error": error, "kl": kl}
 
 
-def train(model: nn.Module, stages: list[Stage], s: Settings, state: Checkpoint, run: Path) -> None:
-    """Carry on from state["step"], which counts through all the stages."""
-    end = 0
-    for stage in stages:
-        start, end = end, end + stage.steps
-        optimisers = stage.begin()
-        if start < state["step"] < end:
-            for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
-                optimiser.load_state_dict(saved)
-        for first in range(state["step"], end, s.save_every):
-            began, steps = time.perf_counter(), []
-            for step in range(first, last := min(first + s.save_every, end)):
-                torch.manual_seed(hash((s.seed, step)))  # so a resumed run draws the same numbers
-                steps.append(stage.step(optimisers, step - start, s))
-            losses = {k: float(sum(step[k] for step in steps)) / len(steps) for k in steps[0]}
-            weights = model.state_dict()  # a last step can spoil them before any loss shows it
-            if not math.isfinite(sum(losses.values()) + sum(w.sum() for w in weights.values())):
-                raise InputError(
-                    f"the loss became non-finite after step {first}, whose checkpoint is kept. "
-                    "Start a run with another --seed, or lower the rates in Settings."
-                )
-            took = time.perf_counter() - began
-            state |= {"step": last, "seconds": state["seconds"] + took}
-            state["optimisers"] = [optimiser.state_dict() for optimiser in optimisers]
-            row = {"stage": stage.name, "step": last, "seconds": state["seconds"]}
-            state["log"].append(row | losses)
-            save_checkpoint(run, state | {"weights": weights})
-            shown = "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
-            left = f"{(end - last) * took / len(steps):.0f} s left in this stage"
-            print(f"stage {stage.name} {last - start}/{stage.steps}  {shown}  {left}", flush=True)
+def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metrics.Notebook) -> None:
+    """Section 4.1. run.steps counts like range, and also seeds, saves and resumes."""
+    is_majority = model.layout.is_majority(images)
+    majority = images[is_majority].to(run.device)
+    minority = images[~is_majority].to(run.device)
+    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
+    learn = run.compiled(step)  # the same function, but faster with --compile
 
+    # Stage I: an ordinary conditional VAE, on the majority
+    optimiser = adam(model.mjr)
+    for i in run.steps("I", s.steps1, optimiser):
+        batch, lr = majority.draw(s.batch1), s.lr * schedule(i, s.steps1)
+        run.log(learn(model.mjr, batch, optimiser, lr, s))
 
-def save_checkpoint(run: Path, state: Checkpoint) -> None:
-    (run / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in state["log"]))
-    torch.save(state, run / "checkpoint.tmp")
-    (run / "checkpoint.tmp").replace(run / "checkpoint.pt")  # atomic: a kill leaves the old one
-
-
-def load_checkpoint(run: Path) -> Checkpoint:
-    path = run / "checkpoint.pt"
-    if not path.is_file():
-        raise InputError(f"{run} holds no checkpoint.pt. Restore it, or name another folder.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise ValueError("bad checksum")
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        version = state["format"]
-    except Exception as error:  # damage shows as many different types
-        raise InputError(f"{path} is damaged. Restore it, or train into a new --out.") from error
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}, not {FORMAT}. Update ProReGen.")
-    return state
-
-
-def load_matching(run: Path, s: Settings, layout: Layout, but: Collection[str] = ()) -> Checkpoint:
-    """A checkpoint to build on, provided that its settings and its images are these."""
-    state = load_checkpoint(run)
-    for name, there in (asdict(Settings()) | state["settings"]).items():  # older runs lack some
-        if name not in but and there != getattr(s, name):
-            raise InputError(
-                f"{run} has other settings: {name} is {there} there and {getattr(s, name)} here. "
-                "Match them, or name another folder."
-            )
-    if Layout(**state["layout"]) != layout:
-        raise InputError(f"the images or labels have changed since {run}. Name another folder.")
-    return state
-
-
-def load_stage1(run: Path, s: Settings, layout: Layout) -> Checkpoint:
-    """An earlier run's state, as it was when its stage I ended."""
-    state = load_matching(run, s, layout, but=AFTER_STAGE1)
-    if state["step"] < s.steps1:
-        raise InputError(f"--stage1 {run} has not finished stage I. Resume that run first.")
-    log = [row for row in state["log"] if row["stage"] == "I"]
-    weights = {name: w for name, w in state["weights"].items() if name.startswith("mjr.")}
-    seconds = log[-1]["seconds"] if log else 0.0
-    return {"weights": weights, "step": s.steps1, "seconds": seconds, "log": log}
-
-
-def experiment(make_model: Callable[..., Any], s: Settings, args: argparse.Namespace) -> None:
-    """Train, or resume, and score. The model has ProReGen's two methods, stages and sample."""
-    dataset, run = data.for_training(args), args.out or default_folder(s)
-    state: Checkpoint = {"weights": {}, "step": 0, "seconds": 0.0, "log": []}
-    if args.stage1:
-        state = load_stage1(args.stage1, s, dataset.layout)
-    state |= {"format": FORMAT, "settings": asdict(s), "layout": asdict(dataset.layout)}
-    torch.manual_seed(s.seed)
-    model = make_model(dataset.layout, s).to(args.device, memory_format=torch.channels_last)
-    run.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(run / "lock").acquire(timeout=0)  # let go even when the process is killed
-    except Timeout:
-        raise InputError(f"another process is using {run}. Wait, or change --out.") from None
-    with lock:
-        if any((run / name).exists() for name in ("checkpoint.pt", "results.json", "samples.npz")):
-            state = load_matching(run, s, dataset.layout)
-        if not (run / "results.json").exists():
-            judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-            model.load_state_dict(model.state_dict() | state["weights"])
-            stages = model.stages(dataset.train)
-            save_checkpoint(run, state | {"weights": model.state_dict()})
-            print(f"Training {run} on {args.device} from step {state['step']}", flush=True)
-            if getattr(args, "compile", False):
-                compile_networks(model)
-            train(model, stages, s, state, run)
-            classify = getattr(model.eval(), "classify", None)  # a causal baseline has classifiers
-            with torch.compiler.set_stance("force_eager"):  # a graph overwrites its last output
-                metrics.evaluate(model.sample, judge, run, asdict(s), state["seconds"], classify)
-        print(f"{run} is finished\n{metrics.table(metrics.load_results(run))}")
-
-
-# ------------------------------------------------------------------------------------------------
-# Sampling from a finished run
-
-
-def sample(models: Mapping[str, Callable[..., Any]], args: argparse.Namespace) -> None:
-    state = load_checkpoint(args.sample)
-    method, family = state["settings"]["method"], state["settings"]["model"]
-    if method not in models or family != Settings.model:
-        script = family if method == "proregen" else "baselines"
-        raise InputError(f"{args.sample} is a {method} {family} run. Sample it with {script}.py.")
-    s, layout = Settings(**state["settings"]), Layout(**state["layout"])
-    if state["step"] < s.steps1 + s.steps2:
-        raise InputError(f"{args.sample} has not finished training. Resume that run first.")
-    labels, out = data.requested(layout, args), data.empty_folder(args.out or Path("samples"))
-    model = models[method](layout, s).to(args.device, memory_format=torch.channels_last).eval()
-    model.load_state_dict(state["weights"])
-    data.save_folder(out, metrics.generate(model.sample, labels, args.seed, args.device), layout)
-    print(f"Wrote {len(labels)} images and metadata.jsonl in {out}")
+    # Stage II: freeze it, and learn what γ changes from the minority (Eq. 4)
+    model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+    optimiser = adam(model.res)
+    for i in run.steps("II", s.steps2, optimiser):
+        batch, lr = minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)
+        run.log(learn(model, batch, optimiser, lr, s))
 
 
 # ------------------------------------------------------------------------------------------------
 # Command line
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    data.add_arguments(parser)
-    metrics.add_arguments(parser)
-    add, count = parser.add_argument, data.whole_number
-    add("--steps1", type=count(0), help="steps of stage I (default: the preset's)")
-    add("--steps2", type=count(0), help="steps of stage II (default: the preset's)")
-    add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
-    add("--stage1", type=Path, metavar="RUN", help="take stage I from this run on the same data")
-    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
-    add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
-    add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
-    add("--x1", help="with --sample: the value of x1 (default: each in turn)")
-    add("--x2", help="with --sample: the value of x2 (default: each in turn)")
-    add("--balance", action="store_true", help="with --sample: draw what evens the set out")
-
-
-def settings_from(args: argparse.Namespace) -> Settings:
-    if args.x1 is not None or args.x2 is not None or args.balance:
-        raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
-    given = {k: v for k, v in vars(args).items() if v is not None and hasattr(Settings, k)}
-    if args.stage1:
-        given.setdefault("steps1", load_checkpoint(args.stage1)["settings"]["steps1"])
-    return replace(preset(args.preset, args.dataset), **given | data.chosen(args))
-
-
-def default_folder(s: Settings) -> Path:
-    named = {k: getattr(s, k) for k in ("method", "model", "dataset", "corr", "preset")}
-    usual = replace(preset(s.preset, s.dataset), attributes=s.attributes, size=s.size, **named)
-    changed = [f"{k}={v}" for k, v in asdict(s).items() if v != getattr(usual, k) and k != "seed"]
-    named["dataset"] = data.short_name(s.dataset, s.attributes, s.size)
-    return Path("runs", "-".join([*map(str, named.values()), f"seed{s.seed}", *changed]))
+def flags() -> argparse.ArgumentParser:
+    parser = metrics.command_line("Train ProReGen-VAE, or sample from it.")
+    parser.add_argument("--variant", choices=("paper",), help="the VAE has no other")
+    return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Train ProReGen-VAE, or sample from it.")
-    add_arguments(parser)
-    parser.add_argument("--variant", choices=("paper",), help="the VAE needs no plus")
-    args = parser.parse_args(argv)
-    if args.sample:
-        sample({"proregen": ProReGen}, args)
-    else:
-        experiment(ProReGen, settings_from(args), args)
+    command = metrics.read_command(flags(), argv, preset, AFTER_STAGE1)
+    s = command.settings
+    if command.sample:
+        return metrics.write_samples(command, ProReGen(command.layout, s))
+    dataset = command.load_dataset()
+    torch.manual_seed(s.seed)
+    model = ProReGen(dataset.layout, s)
+    with metrics.Run(command, dataset, model) as run:
+        train_in_two_stages(model, dataset.train, s, run)
+        run.score()
 
+
+# Names that earlier releases had here still work.
+from beyond.released import forward  # noqa: E402
+
+forward("vae", globals())
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command resumes the run.")
+    metrics.exit_on_error(main)

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torchvision.datasets import CIFAR10
 
 from . import pictures
 from .base import Choice, Dataset, InputError, Layout, Split, deal, fixed_rng, rank_within
+from .files import locked
 
 CLASSES = ("automobile", "bird", "dog", "horse", "ship")  # as CIFAR-10 names them
 CORRUPTIONS = ("gaussian", "shot", "impulse", "contrast", "brightness")
@@ -18,7 +18,7 @@ Photos = tuple[Tensor, Tensor]  # clean images (N, 3, 32, 32) uint8, and their i
 
 def from_torchvision(data_dir: Path, train: bool) -> Photos:
     try:
-        with FileLock(data_dir / "cache" / "cifar10.lock"):  # runs that start together wait
+        with locked(data_dir / "cache" / "cifar10.lock"):  # runs that start together wait
             cifar = CIFAR10(data_dir, train=train, download=True)
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(

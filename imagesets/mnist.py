@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torchvision.datasets import MNIST
 
 from .base import Choice, InputError, rank_within
+from .files import locked
 
 BUNDLED_DIGITS = Path(__file__).parent.parent / "assets" / "digits.npz"
 
@@ -18,7 +18,7 @@ Digits = tuple[Tensor, Tensor]  # grey images (N, 28, 28) uint8, and their class
 def mnist(data_dir: Path) -> tuple[Digits, Digits]:
     """MNIST's training and test digits."""
     try:
-        with FileLock(data_dir / "cache" / "mnist.lock"):  # runs that start together wait
+        with locked(data_dir / "cache" / "mnist.lock"):  # runs that start together wait
             train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(

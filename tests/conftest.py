@@ -7,6 +7,7 @@ import torch
 import baselines
 import data
 import metrics
+from scoring import oracle
 
 
 @pytest.fixture(scope="session")
@@ -18,9 +19,9 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def short_oracle():
     """The bundled digits are learnt well enough in a third of the steps."""
-    steps = metrics.oracle_steps
+    steps = oracle.oracle_steps
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "oracle_steps", lambda dataset: min(steps(dataset), 600))
+        patch.setattr(oracle, "oracle_steps", lambda dataset: min(steps(dataset), 600))
         yield
 
 
@@ -41,6 +42,11 @@ def isolated(monkeypatch, data_dir, tmp_path):
 @pytest.fixture(scope="session")
 def digits():
     return data.load("cmnist", 0.95, demo=True)
+
+
+@pytest.fixture(scope="session")
+def zigzags():
+    return data.load("mnistcorr", 0.95, demo=True)
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +71,12 @@ def family(request, tiny_presets):
 
 
 @pytest.fixture
+def known_worst_pair(monkeypatch, judge):
+    """For runs that share one oracle: finding its worst pair again is a quarter of each."""
+    monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
+
+
+@pytest.fixture
 def hasty_oracle(monkeypatch):
     """For a test that needs another dataset's oracle, but not its verdict."""
-    monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 20)
+    monkeypatch.setattr(oracle, "oracle_steps", lambda dataset: 20)

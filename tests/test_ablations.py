@@ -13,30 +13,29 @@ import data
 import gan
 import metrics
 from data import InputError
+from tools.benchmarks.rehearsal import Rehearsal, rehearse
 
 DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 
 
 def build(digits, **ablation):
     s = replace(gan.PRESETS["demo"], **ablation)
-    model = (gan.SingleStage if s.single_stage else gan.ProReGen)(digits.layout, s)
+    model = gan.build(digits.layout, s)
     return model, model.stages(digits.train)[-1]
 
 
 @pytest.mark.parametrize("single_stage", [False, True])
 def test_minority_images_move_the_backbone_only_in_a_single_stage(digits, single_stage):
-    model, stage = build(digits, single_stage=single_stage)
-    before = {name: w.clone() for name, w in model.named_parameters()}
-    stage.step(stage.begin(), 0, model.s)
-    moved = {name for name, w in model.named_parameters() if not torch.equal(w, before[name])}
-    nets = {tuple(name.split(".")[:2]) for name in moved}
-    parts = ("mjr", "res") if single_stage else ("res",)
-    assert nets == {(part, net) for part in parts for net in ("G", "D", "G_ema")}
-
-    batch = stage.draw()
-    rare = model.discriminate(model.generate(batch), batch)[~digits.layout.is_majority(batch)]
-    rare.sum().backward()
-    assert (model.mjr.G.layers[0].weight.grad is not None) == single_stage
+    """The same majority and seed, with two different minorities."""
+    s, backbones = replace(gan.PRESETS["demo"], single_stage=single_stage), []
+    is_rare = ~digits.layout.is_majority(digits.train)
+    for minority in digits.train.images[is_rare], 255 - digits.train.images[is_rare]:
+        images = replace(digits.train, images=digits.train.images.index_put((is_rare,), minority))
+        torch.manual_seed(0)
+        backbones.append(rehearse(digits.layout, images, s, Rehearsal("cpu", 2)).mjr)
+    for net in "G", "D":
+        a, b = (next(getattr(backbone, net).parameters()) for backbone in backbones)
+        assert torch.equal(a, b) != single_stage
 
 
 def test_a_single_stage_has_lopsided_batches_and_the_steps_of_both(digits):
@@ -80,16 +79,6 @@ def test_a_silent_head_leaves_the_backbones_image_only_in_the_additive_form(digi
     x = stage.draw()
     ours, backbones = (metrics.generate(m.sample, x, 0, "cpu") for m in (model.eval(), model.mjr))
     assert torch.equal(ours.images, backbones.images) == additive
-
-
-@pytest.mark.parametrize(
-    "ablation", [{"single_stage": True}, {"m_error": 0.5}, {"head_blocks": 1}, {"additive": True}]
-)
-def test_an_ablations_step_reads_nothing_back_from_its_device(digits, ablation):
-    s = replace(gan.PRESETS["demo"], **ablation)
-    model = (gan.SingleStage if s.single_stage else gan.ProReGen)(digits.layout, s).to("meta")
-    stage = model.stages(digits.train)[-1]
-    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, s).values())
 
 
 @pytest.mark.parametrize("name", ["cmnist", "mnistcorr"])

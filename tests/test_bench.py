@@ -1,5 +1,7 @@
 """The benchmark compares like with like. Its times are not tested."""
 
+from itertools import count
+
 import pytest
 import torch
 
@@ -18,7 +20,9 @@ def printed(capsys, *parts):
 
 def test_an_epoch_is_counted_over_each_stages_own_images(monkeypatch, capsys):
     monkeypatch.setattr(training, "BATCH", 2)
-    monkeypatch.setattr(training, "in_turns", lambda works, device: [w() or 1.0 for w in works])
+    monkeypatch.setattr(training, "ROUNDS", 1)
+    clock = count()
+    monkeypatch.setattr(training.Rehearsal, "now", lambda self: next(clock))
     rows = {row[:14].strip(): row[14:].split() for row in printed(capsys, "stages").splitlines()}
     assert rows["gan  stage II"] == ["51,270", "1.0000", "36.0", "0.018"]  # 72 of 4,000 images
     assert rows["ddpm naive"][1:] == ["1.0000", "2000.0", "1.000"]

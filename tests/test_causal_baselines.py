@@ -19,11 +19,6 @@ FLAGS = ["--dataset", "mnistcorr", "--preset", "demo", "--corr", "0.95", "--devi
 CAUSAL = ["chvae", "causalgan"]
 
 
-@pytest.fixture(scope="module")
-def zigzags():
-    return data.load("mnistcorr", 0.95, demo=True)
-
-
 def build(method, dataset, device="cpu"):
     family = baselines.FAMILIES[baselines.OWN_FAMILY[method]]
     s = replace(family.PRESETS["demo"], batch1=8, batch2=8)
@@ -118,7 +113,7 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
             losses.append(float(stage.step(stage.begin(), i, model.s)["loss_g"]))
         return losses[1] - losses[0]
 
-    steps = baselines.gan.PRESETS["demo"].steps1
+    steps = gan.PRESETS["demo"].steps1 + gan.PRESETS["demo"].steps2
     pulls = [pull(round(share * steps)) for share in (0, 0.03, 0.5)]
     assert pulls == pytest.approx([-1, -1 / math.e, 0], abs=1e-4)
 
@@ -154,30 +149,8 @@ def test_a_classifier_that_takes_the_shortcut_is_shown_up_on_the_minority(judge)
 
 
 @pytest.mark.parametrize("method", CAUSAL)
-def test_a_step_reads_nothing_back_from_its_device(zigzags, method):
-    model, stages = build(method, zigzags, "meta")
-    for stage in stages:
-        assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, model.s).values())
-    assert model.eval().sample(zigzags.held_out[:2].to("meta")).is_meta
-
-
-@pytest.mark.parametrize("method", CAUSAL)
-def test_a_run_resumes_exactly_records_its_classifiers_and_is_sampled(
-    tiny_presets, hasty_oracle, monkeypatch, method
-):
-    unbroken, steps, step = run(method, "a"), iter(range(100)), baselines.Stage.step
-
-    def stop_or_step(*args):
-        if next(steps) in (3, 7):  # within each stage of chvae
-            raise KeyboardInterrupt
-        return step(*args)
-
-    monkeypatch.setattr(baselines.Stage, "step", stop_or_step)
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            run(method, "b")
-    assert not differing(unbroken, run(method, "b"))
-    assert gan.load_checkpoint(Path("b"))["step"] == 6
+def test_a_run_records_its_classifiers_and_is_sampled(tiny_presets, hasty_oracle, method):
+    run(method, "b")
     recorded = metrics.load_results(Path("b"))["classifiers"]
     assert [recorded[group]["n_judged"] for group in ("majority", "minority")] == [500, 500]
     baselines.main(["--sample", "b", "--samples", "4"])

@@ -22,7 +22,7 @@ def test_a_script_ends_on_bad_input_with_one_line(name):
     assert result.stderr.startswith("error: nowhere holds no") and result.stderr.count("\n") == 1
 
 
-def test_compare_shows_each_runs_scores_and_grid(capsys):
+def test_compare_shows_each_runs_scores_and_grid(capsys, known_worst_pair):
     flags = "--preset demo --corr 0.95 --device cpu --steps1 1 --steps2 1 --samples 100"
     gan.main([*flags.split(), "--out", "a"])
     baselines.main([*flags.split(), "--method", "naive", "--out", "b"])
@@ -32,6 +32,8 @@ def test_compare_shows_each_runs_scores_and_grid(capsys):
     minority = compare.metrics.load_results(Path("a"))["minority"]["correctness"]
     assert naive.startswith("Naive GAN") and ours.split()[2] == f"{minority:.3f}"
     picture, grid = Image.open("both.png"), Image.open("a/grid.png")
-    right, top, side = picture.width - compare.MARGIN, compare.CAPTION, compare.WIDTH
-    shown = picture.crop((right - side, top, right, top + side))
-    assert shown.resize(grid.size, Image.Resampling.NEAREST).tobytes() == grid.tobytes()
+    right, top = picture.width - compare.MARGIN, compare.CAPTION
+    assert (
+        picture.crop((right - grid.width, top, right, top + grid.height)).tobytes()
+        == grid.tobytes()
+    )

@@ -1,3 +1,4 @@
+import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from scipy.stats import binomtest
 
 import data
 import metrics
+from scoring import inception
 
 CPU = torch.device("cpu")
 
@@ -134,9 +136,9 @@ def test_inception_features_equal_torchvisions_at_any_batch_size(digits, tmp_pat
         torch.save(plain.state_dict(), tmp_path / "weights")
         plain.fc = torch.nn.Identity()
         expected = plain.eval()(y)
-    digest = metrics.hashlib.sha256((tmp_path / "weights").read_bytes()).hexdigest()
+    digest = hashlib.sha256((tmp_path / "weights").read_bytes()).hexdigest()
     (tmp_path / "weights").rename(tmp_path / f"inception_v3-{digest[:16]}.pth")
-    monkeypatch.setattr(metrics, "INCEPTION_SHA256", digest)
+    monkeypatch.setattr(inception, "INCEPTION_SHA256", digest)
     net = metrics.load_inception(tmp_path)
     torch.testing.assert_close(metrics.inception_features(net, images, CPU), expected)
     torch.testing.assert_close(metrics.inception_features(net, images[:1], CPU), expected[:1])

@@ -9,11 +9,22 @@ import baselines
 import data
 import metrics
 from data import Labels, Layout, Split
+from tools.benchmarks.rehearsal import Rehearsal, rehearse
 
 
-def build(family, method, layout, dataset="cmnist"):
-    make = {"proregen": family.ProReGen, **baselines.METHODS}[method]
-    return make(layout, replace(family.preset("demo", dataset), method=method))
+class Watching(Rehearsal):
+    """It notes each stage's batches, and takes no step."""
+
+    def steps(self, stage, n, *optimisers):
+        self.seen = vars(self).setdefault("batches", {}).setdefault(stage, [])
+        return super().steps(stage, n, *optimisers)
+
+    def compiled(self, step):
+        return lambda model, batch, *rest: self.seen.append(batch) or {}
+
+
+def settings(family, dataset="cmnist", **changes):
+    return replace(family.preset("demo", dataset), **changes)
 
 
 def test_gamma_is_zero_exactly_on_the_majority(family, digits):
@@ -26,54 +37,63 @@ def test_gamma_is_zero_exactly_on_the_majority(family, digits):
 
 
 def test_stage_one_draws_the_majority_and_stage_two_the_minority(family, digits):
-    first, second = build(family, "proregen", digits.layout).stages(digits.train)
-    for _ in range(50):
-        assert digits.layout.is_majority(first.draw()).all()
-        assert not digits.layout.is_majority(second.draw()).any()
+    rehearse(digits.layout, digits.train, settings(family), run := Watching("cpu", 50))
+    assert all(digits.layout.is_majority(batch).all() for batch in run.batches["I"])
+    assert not any(digits.layout.is_majority(batch).any() for batch in run.batches["II"])
+    assert len(run.batches["I"]) == len(run.batches["II"]) == 50
 
 
 @pytest.mark.parametrize("method, share", [("naive", 0.955), ("reweight", 0.1)])
-def test_the_majoritys_share_of_a_baselines_batches(family, digits, method, share):
-    (stage,) = build(family, method, digits.layout).stages(digits.train)
-    counts = sum(digits.layout.counts(stage.draw()) for _ in range(1000))
+def test_the_majoritys_share_of_a_baselines_batches(digits, method, share):
+    s = settings(baselines.vae, method=method)
+    rehearse(digits.layout, digits.train, s, run := Watching("cpu", 100))
+    counts = sum(map(digits.layout.counts, run.batches["I"]))
     assert counts.trace() / counts.sum() == pytest.approx(share, abs=0.02)
 
 
-@pytest.mark.parametrize("method", ["proregen", "naive", "reweight"])
-def test_a_step_stays_on_its_device_and_reads_nothing_back(family, digits, method):
+@pytest.mark.parametrize(
+    "model, changes",
+    [
+        *((model, {}) for model in baselines.FAMILIES),
+        *((model, {"method": "reweight"}) for model in baselines.FAMILIES),
+        ("gan", {"variant": "plus"}),
+        ("ddpm", {"variant": "plus"}),
+        ("gan", {"single_stage": True, "m_error": 0.5}),
+        ("gan", {"method": "causalgan"}),
+        ("vae", {"method": "chvae"}),
+    ],
+)
+def test_a_step_stays_on_its_device_and_reads_nothing_back(tiny_presets, zigzags, model, changes):
     """Meta tensors hold no values, so reading one fails, and so does mixing in a CPU tensor."""
-    model = build(family, method, digits.layout).to("meta")
-    for stage in model.stages(digits.train):
-        losses = stage.step(stage.begin(), 0, model.s)
-        assert stage.draw().images.is_meta and all(loss.is_meta for loss in losses.values())
-    assert model.eval().sample(digits.held_out[:2].to("meta")).is_meta
+    s, run = settings(baselines.FAMILIES[model], **changes), Rehearsal("meta", 1)
+    net = rehearse(zigzags.layout, zigzags.train, s, run)
+    assert run.losses and all(loss.is_meta for losses in run.losses for loss in losses.values())
+    assert net.eval().sample(zigzags.held_out[:2].to("meta")).is_meta
 
 
 SHAPES = {"mnistcorr": (1, 28, 4), "ccifar": (3, 32, 0), "celeba": (3, 64, 0), "own": (3, 32, 0)}
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("method", ["proregen", "naive"])
 @pytest.mark.parametrize("dataset", SHAPES)
-def test_the_networks_follow_the_dataset(family, dataset, method, device):
+def test_the_networks_follow_the_dataset(family, dataset, method):
     channels, size, n_extra = SHAPES[dataset]
     layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), channels, size, n_extra)
     images = torch.randint(256, (6, channels, size, size), dtype=torch.uint8)
     train = Split(**vars(data.asking_for(layout, torch.arange(6))), images=images)
-    model = build(family, method, layout, dataset).to(device)
-    for stage in model.stages(train):
-        losses = stage.step(stage.begin(), 0, model.s)
-        assert all(loss.is_meta or loss.isfinite() for loss in losses.values())
-    y = model.eval().sample(train.to(device))
-    assert y.shape == images.shape and (y.is_meta or y.abs().max() <= 1)
+    model = rehearse(
+        layout, train, settings(family, dataset, method=method), run := Rehearsal("cpu", 1)
+    )
+    assert all(loss.isfinite() for losses in run.losses for loss in losses.values())
+    y = model.eval().sample(train)
+    assert y.shape == images.shape and y.abs().max() <= 1
 
 
 @pytest.mark.parametrize("method", ["proregen", "naive"])
-def test_a_zigzags_end_points_reach_the_sample(family, method):
-    dataset = data.load("mnistcorr", demo=True)
-    model = build(family, method, dataset.layout, "mnistcorr").eval()
-    model.stages(dataset.train)
-    asked = data.request(dataset.layout, "even", "zigzag", 2)
+def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
+    s = settings(family, "mnistcorr", method=method)
+    model = rehearse(zigzags.layout, zigzags.train, s, Rehearsal("cpu", 1)).eval()
+    asked = data.request(zigzags.layout, "even", "zigzag", 2)
     first, again, second = (
         metrics.generate(model.sample, asked[i : i + 1], 0, "cpu").images for i in (0, 0, 1)
     )

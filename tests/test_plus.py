@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_runs import DEMO, changed, run
+from helpers import DEMO, changed, run
 
 import data
 import ddpm
@@ -22,6 +22,11 @@ def test_it_shares_the_papers_stage_one_and_leaves_it_alone(script, tiny_presets
     paper, own = run(script, "paper"), run(script, "own", "--variant", "plus")
     borrowed = run(script, "borrowed", "--variant", "plus", "--stage1", "paper")
     assert not changed(own, borrowed)
+    assert not changed(
+        own,
+        run(script, "same", "--variant", "plus", "--set", f"lr_res={own['settings']['lr_res']}"),
+    )
+    assert changed(own, run(script, "other", "--variant", "plus", "--set", "lr_res=1e-3"))
     backbone = {name: w for name, w in own["weights"].items() if name.startswith("mjr.")}
     assert not changed({"weights": backbone}, paper)
     with np.load("paper/samples.npz") as a, np.load("own/samples.npz") as b:
@@ -68,13 +73,6 @@ def test_no_kernel_is_smaller_than_its_stride(digits):
     """With channels last, its backward pass corrupts the heap on CPUs that have only AVX2."""
     convs = [m for m in gan.build(digits.layout, PLUS).modules() if hasattr(m, "kernel_size")]
     assert convs and all(conv.kernel_size >= conv.stride for conv in convs)
-
-
-@pytest.mark.parametrize("script", [gan, ddpm])
-def test_its_step_reads_nothing_back_from_its_device(script, digits):
-    s = replace(script.PRESETS["paper"], variant="plus")
-    stage = script.build(digits.layout, s).to("meta").stages(digits.train)[1]
-    assert all(loss.is_meta for loss in stage.step(stage.begin(), 0, s).values())
 
 
 def test_the_round_trip_teaches_diffusions_head_the_colours(digits, judge):

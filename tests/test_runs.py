@@ -1,55 +1,32 @@
-"""What holds for every model script and its baselines: run folders, resuming and bad input."""
+"""The bookkeeping of a run. It stands once, so one family tries it."""
 
+import errno
 import json
+import os
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from helpers import DEMO, changed, contents, interrupt, run
+from PIL import Image
 
 import baselines
+import data
+import ddpm
+import gan
 import metrics
+import vae
 from data import InputError
-
-DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
-
-
-@pytest.fixture(autouse=True)
-def known_worst_pair(monkeypatch, judge):
-    """These runs share one oracle, and finding its worst pair again is a quarter of each."""
-    monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
+from records.formats import save_checkpoint
 
 
-def run(family, out, *flags, method="proregen"):
-    if method == "proregen":
-        family.main([*DEMO, "--out", out, *flags])
-    else:
-        model = family.Settings.model
-        baselines.main([*DEMO, "--method", method, "--model", model, "--out", out, *flags])
-    return torch.load(f"{out}/checkpoint.pt", weights_only=True)
-
-
-def changed(a, b):
-    return {name for name, w in a["weights"].items() if not torch.equal(w, b["weights"][name])}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != "lock"}
-
-
-def interrupt(family, monkeypatch, out, step, **kwargs):
-    """Stop a run as it is about to take this step."""
-    steps, train_step = iter(range(100)), family.Stage.step
-
-    def stop_or_step(*args):
-        if next(steps) == step:
-            raise KeyboardInterrupt
-        return train_step(*args)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(family.Stage, "step", stop_or_step)
-        run(family, out, **kwargs)
+@pytest.fixture
+def family(tiny_presets, known_worst_pair):
+    return gan
 
 
 def test_a_run_fills_its_folder_and_scores_the_same_again(family):
@@ -70,45 +47,12 @@ def test_a_run_fills_its_folder_and_scores_the_same_again(family):
     assert again["minority"] == json.loads(files["results.json"])["minority"]
 
 
-def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
-    before, after = run(family, "a", "--steps2", "0"), run(family, "b")
-    assert changed(before, after) == {name for name in after["weights"] if name.startswith("res.")}
-    with np.load("a/samples.npz") as a, np.load("b/samples.npz") as b:
-        same = (a["images"] == b["images"]).all((1, 2, 3))
-        assert np.array_equal(same, a["x1"] == a["x2"])  # where γ = 0, stage I stands alone
-
-
-@pytest.mark.parametrize("method", ["proregen", "reweight"])
-def test_a_resumed_run_equals_an_unbroken_one(family, monkeypatch, method):
-    """It is stopped before any step, within stage I, on the boundary and within stage II."""
-    unbroken = run(family, "a", method=method)
-    for steps, saved in (0, 0), (3, 2), (2, 4), (3, 6):
-        interrupt(family, monkeypatch, "b", steps, method=method)
-        assert family.load_checkpoint(Path("b"))["step"] == saved
-    assert not changed(unbroken, run(family, "b", method=method))
-    assert np.array_equal(np.load("a/samples.npz")["images"], np.load("b/samples.npz")["images"])
-
-
-def test_a_failed_save_leaves_the_last_checkpoint(family, monkeypatch):
-    interrupt(family, monkeypatch, "a", 3)
-
-    def disk_full(state, path):
-        path.write_bytes(b"half a file")
-        raise OSError("disk full")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
-        patch.setattr(torch, "save", disk_full)
-        run(family, "a")
-    assert family.load_checkpoint(Path("a"))["step"] == 2
-    assert run(family, "a")["step"] == 8
-
-
-def test_a_borrowed_stage_one_gives_the_same_run(family, monkeypatch):
+def test_a_borrowed_stage_one_gives_the_same_run(family):
     run(family, "source", "--steps1", "3", "--steps2", "1")
     whole, borrowed = run(family, "a", "--steps1", "3"), run(family, "b", "--stage1", "source")
     assert not changed(whole, borrowed)
 
-    interrupt(family, monkeypatch, "unfinished", 3)
+    interrupt(family, "unfinished", 3)
     for flags, cause in [
         (["--stage1", "nowhere"], "nowhere holds no checkpoint"),
         (["--stage1", "unfinished"], "not finished stage I"),
@@ -132,18 +76,18 @@ def test_a_folder_in_use_is_refused_and_left_alone(family):
     assert contents("a") == files
 
 
-def test_a_checkpoint_from_before_a_setting_existed_holds_its_default(family, monkeypatch):
-    interrupt(family, monkeypatch, "a", 3)
-    state = family.load_checkpoint(Path("a"))
+def test_a_checkpoint_from_before_a_setting_existed_holds_its_default(family):
+    interrupt(family, "a", 3)
+    state = metrics.load_checkpoint(Path("a"))
     del state["settings"]["swap"]
-    family.save_checkpoint(Path("a"), state)
+    save_checkpoint(Path("a"), state)
     with pytest.raises(InputError, match="swap is False there and True here"):
         run(family, "a", "--swap")
     assert run(family, "a")["step"] == 8
 
 
-def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family, monkeypatch):
-    interrupt(family, monkeypatch, "a", 3)
+def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family):
+    interrupt(family, "a", 3)
     path = Path("a/checkpoint.pt")
     good, middle = path.read_bytes(), path.stat().st_size // 2
     for damaged in b"", good[:middle], good[:middle] + b"\xff" * 500 + good[middle + 500 :]:
@@ -151,18 +95,18 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family, monkeyp
         with pytest.raises(InputError, match="damaged"):
             run(family, "a")
         assert path.read_bytes() == damaged
-    torch.save({"format": family.FORMAT + 1}, path)
+    torch.save({"format": metrics.FORMAT + 1}, path)
     with pytest.raises(InputError, match="Update ProReGen"):
         run(family, "a")
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(family, monkeypatch):
-    interrupt(family, monkeypatch, "a", 3)
-    before = family.load_checkpoint(Path("a"))
-    monkeypatch.setattr(family.data, "to_float", lambda images: images * torch.nan)
+    interrupt(family, "a", 3)
+    before = metrics.load_checkpoint(Path("a"))
+    monkeypatch.setattr(data, "to_float", lambda images: images * torch.nan)
     with pytest.raises(InputError, match="non-finite after step 2"):
         run(family, "a")
-    assert not changed(before, family.load_checkpoint(Path("a")))
+    assert not changed(before, metrics.load_checkpoint(Path("a")))
     assert not Path("a/results.json").exists()
 
 
@@ -213,30 +157,168 @@ def test_sampling_from_a_finished_run(family, method):
     assert contents("a") == files
 
 
-def test_an_unfinished_run_is_not_sampled(family, monkeypatch):
-    interrupt(family, monkeypatch, "run", 5)
+def test_an_unfinished_run_is_not_sampled(family):
+    interrupt(family, "run", 5)
     with pytest.raises(InputError, match="not finished"):
         family.main(["--sample", "run"])
 
 
-@pytest.mark.parametrize("method", ["naive", "reweight"])
-def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family, method):
-    ours, theirs = run(family, "a"), run(family, "b", method=method)
-    assert theirs["step"] == ours["step"] == 8
-    assert set(theirs["weights"]) == {name for name in ours["weights"] if name.startswith("mjr.")}
-    for name, w in theirs["weights"].items():  # a layer that reads the labels has x2's ten as well
-        assert sum(w.shape) - sum(ours["weights"][name].shape) in (0, 10)
+@pytest.mark.parametrize(
+    "script, method, flags, cause",
+    [
+        (gan, "proregen", "--variant plus", "variant is paper there and plus here"),
+        (gan, "proregen", "--set width_g=4", "width_g is 16 there and 4 here"),
+        (vae, "proregen", "--swap", "swap is False there"),
+        (ddpm, "proregen", "--size 64", "size is None there"),
+        (gan, "naive", "--corr 0.9", "corr is 0.95 there"),
+        (gan, "proregen", "--compile", "for training"),
+    ],
+)
+def test_sampling_refuses_a_flag_that_it_would_ignore(family, script, method, flags, cause):
+    run(script, "run", method=method)
+    main = script.main if method == "proregen" else baselines.main
+    with pytest.raises(InputError, match=cause):
+        main(["--sample", "run", *flags.split()])
+    assert not Path("samples").exists()
+    main(["--sample", "run", "--samples", "2", *DEMO])  # flags that agree are welcome
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # raised inside torch.compile
-def test_compile_changes_no_weight_and_no_name(family, monkeypatch):
-    graphs, compile = [], torch.compile
+def test_a_baseline_refuses_steps_that_it_would_not_take(family):
+    run(gan, "a", method="naive")
+    with pytest.raises(InputError, match="steps2 is 4 there and 50 here"):
+        run(gan, "b", "--stage1", "a", "--steps2", "50", method="naive")
+    with pytest.raises(InputError, match="lr_res would change nothing"):
+        run(gan, "b", "--set", "lr_res=0.1", method="naive")
+    assert run(gan, "b", "--stage1", "a", "--samples", "200", method="naive")["step"] == 8
 
-    def note(graph, inputs):  # in place of the real compiler, which takes minutes
-        graphs.append(graph)
-        return graph
 
-    monkeypatch.setattr(torch, "compile", lambda net, mode: compile(net, backend=note))
-    torch.compiler.reset()
-    eager, compiled = run(family, "a"), run(family, "b", "--compile")
-    assert graphs and not changed(eager, compiled)
+def test_stored_settings_win_over_a_preset_that_has_changed(family, monkeypatch):
+    commands = [], ["--steps2", "4"], ["--steps2", "3"], ["--set", "width_g=8"]
+    for flags in commands:
+        gan.main([*DEMO, *flags])
+    before = {folder: contents(folder) for folder in Path("runs").iterdir()}
+    assert len(before) == 3
+    interrupt(gan, "half", 5)
+    monkeypatch.setitem(gan.PRESETS, "demo", replace(gan.PRESETS["demo"], width_g=8, steps2=3))
+
+    for flags in commands:
+        gan.main([*DEMO, *flags])
+    assert {folder: contents(folder) for folder in Path("runs").iterdir()} == before
+    gan.main(["--out", "half"])
+    assert not changed(metrics.load_checkpoint(min(before)), run(gan, "half"))
+    gan.main(["--stage1", "half", "--out", "new"])
+    s = metrics.load_results(Path("new"))["settings"]
+    assert (s["width_g"], s["corr"], s["steps2"]) == (16, 0.95, 3)
+
+
+def test_a_flag_gets_a_folder_of_its_own_when_an_older_run_has_the_plain_name(family, monkeypatch):
+    gan.main(DEMO)
+    monkeypatch.setitem(gan.PRESETS, "demo", replace(gan.PRESETS["demo"], head_blocks=1))
+    for _ in range(2):
+        gan.main([*DEMO, "--head-blocks", "1"])
+    assert [run.name.split("seed0")[1] for run in sorted(Path("runs").iterdir())] == [
+        "",
+        "-head_blocks=1",
+    ]
+
+
+def test_set_overrides_any_setting(family):
+    s = run(gan, "a", "--set", "lr_res=2e-4", "additive=False", "--set", "seed=3", "head=9")[
+        "settings"
+    ]
+    assert (s["lr_res"], s["additive"], s["seed"], s["head"]) == (2e-4, False, 3, 9)
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--set rate=1", "one of dataset, .*lr_res"),
+        ("--set lr_res", "KEY=VALUE"),
+        ("--set batch1=0", "a whole number above 0"),
+        ("--set batch1=1.5", "a whole number"),
+        ("--set lr_g=nan", "a number above 0"),
+        ("--set ema=1", "below 1"),
+        ("--set head=8", "7, 9, 10"),
+        ("--set additive=maybe", "true, false"),
+        ("--steps2 3 --set steps2=4", "both 3 and 4"),
+    ],
+)
+def test_a_wrong_setting_names_the_right_ones(flags, cause):
+    with pytest.raises(InputError, match=cause):
+        gan.main(flags.split())
+
+
+def test_more_steps_carry_a_finished_run_on(family, capsys):
+    whole = run(gan, "whole", "--steps2", "6")
+    run(gan, "a")
+    Path("a/results-oracle.json").write_text("{}")
+    assert not changed(whole, run(gan, "a", "--steps2", "6"))
+    assert metrics.load_results(Path("a"))["settings"]["steps2"] == 6
+    assert not Path("a/results-oracle.json").exists()
+    with pytest.raises(InputError, match="steps2 is 6 there and 5 here"):
+        run(gan, "a", "--steps2", "5")
+
+    gan.main(DEMO)  # under runs/, the longer run has its own name, and the shorter one stays
+    gan.main([*DEMO, "--steps2", "6"])
+    assert "seed0-steps2=6 on cpu from step 8" in capsys.readouterr().out
+    assert [metrics.load_checkpoint(run)["step"] for run in sorted(Path("runs").iterdir())] == [
+        8,
+        10,
+    ]
+
+
+@pytest.mark.parametrize("out", [[], ["--out", "runs/b"]])
+def test_a_run_resumes_after_the_source_of_its_stage_one_is_deleted(family, monkeypatch, out):
+    whole = run(gan, "source", "--steps1", "3")
+    argv = [*DEMO, "--stage1", "source", *out]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gan, "step", stop)
+        gan.main(argv)
+    shutil.rmtree("source")
+    gan.main(argv)
+    (folder,) = Path("runs").iterdir()
+    assert not changed(whole, metrics.load_checkpoint(folder))
+
+
+def stop(*args):
+    raise KeyboardInterrupt
+
+
+def test_the_grid_is_large_and_is_there_before_the_end(family):
+    interrupt(gan, "a", 3)
+    assert min(Image.open("a/grid.png").size) > 560
+
+
+@pytest.mark.parametrize("name", ["grid.png", "log.jsonl", "results.json"])
+def test_the_users_files_are_not_overwritten(family, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("mine")
+    with pytest.raises(InputError, match=f"holds {name}"):
+        run(gan, "mine")
+    assert os.listdir("mine") == [name] and contents("mine") == {name: b"mine"}
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(family, monkeypatch):
+    interrupt(gan, "a", 3)
+    before = contents("a")
+
+    def disk_full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", disk_full)
+        with pytest.raises(OSError, match="checkpoint.pt could not be written: No space left"):
+            run(gan, "a")
+    assert contents("a") == before
+    assert run(gan, "a")["step"] == 8
+
+
+def test_sampling_that_is_stopped_promises_nothing_and_can_be_repeated(family, monkeypatch):
+    run(gan, "run")
+    saves, save = iter(range(100)), Image.Image.save
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(Image.Image, "save", lambda *a: stop() if next(saves) == 2 else save(*a))
+        metrics.exit_on_error(lambda: gan.main(["--sample", "run"]))
+    assert stopped.value.code == "Stopped."
+    gan.main(["--sample", "run"])
+    assert len(os.listdir("samples")) == 101

@@ -38,3 +38,10 @@ def test_unseen_pairs_are_scored_apart(tiny_presets, capsys):
     assert "\nunseen " in capsys.readouterr().out
     metrics.main([str(run), "--device", "cpu"])
     assert json.loads((run / "results-oracle.json").read_text())["unseen"] == results["unseen"]
+
+
+def test_pairs_that_happen_to_have_no_image_are_warned_of_and_scored_apart(tiny_presets, capsys):
+    gan.main(["--preset", "demo", "--device", "cpu", "--out", "run"])
+    assert "or 49 other pairs" in capsys.readouterr().out
+    results = metrics.load_results(Path("run"))
+    assert [results[g]["n_judged"] for g in ("majority", "minority", "unseen")] == [10, 36, 54]

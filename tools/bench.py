@@ -15,7 +15,6 @@ if not __package__:  # started as a file, so the clone is not on the path
 
 import data
 import metrics
-from data import InputError
 from tools.benchmarks import quality, scoring, training
 
 PARTS = {
@@ -49,7 +48,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    metrics.exit_on_error(main)

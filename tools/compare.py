@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 if not __package__:  # started as a file, so the clone is not on the path
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -16,7 +16,7 @@ import metrics
 from data import InputError
 from tools.rows import experiment_of
 
-WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; the first is twice a Colored-MNIST grid's
+WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; a small grid is enlarged to the first
 
 
 def title(results: metrics.Scores) -> str:
@@ -39,14 +39,13 @@ def table(runs: list[metrics.Scores]) -> str:
 
 
 def picture(runs: list[metrics.Scores], grids: list[Image.Image]) -> Image.Image:
-    grids = [
-        g.resize((WIDTH, WIDTH * g.height // g.width), Image.Resampling.NEAREST) for g in grids
-    ]
-    size = (MARGIN + len(grids) * (WIDTH + MARGIN), CAPTION + max(g.height for g in grids) + MARGIN)
+    grids = [ImageOps.scale(g, max(1, WIDTH // g.width), Image.Resampling.NEAREST) for g in grids]
+    width, height = max(g.width for g in grids), max(g.height for g in grids)
+    size = (MARGIN + len(grids) * (width + MARGIN), CAPTION + height + MARGIN)
     canvas = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(22)
     for i, (results, grid) in enumerate(zip(runs, grids, strict=True)):
-        left = MARGIN + i * (WIDTH + MARGIN)
+        left = MARGIN + i * (width + MARGIN)
         caption = f"{title(results)}: {results['minority']['correctness']:.0%} of rare pairs right"
         pen.text((left, CAPTION / 2), caption, fill="black", font=font, anchor="lm")
         canvas.paste(grid, (left, CAPTION))
@@ -66,7 +65,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    metrics.exit_on_error(main)

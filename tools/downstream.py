@@ -18,7 +18,7 @@ if not __package__:  # started as a file, so the clone is not on the path
 import baselines
 import data
 import metrics
-from data import Dataset, InputError, Layout, Split
+from data import Dataset, Layout, Split
 
 BATCH = 128
 
@@ -92,7 +92,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    metrics.exit_on_error(main)

@@ -3,15 +3,17 @@
 import json
 import statistics
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 import baselines
 import data
 import metrics
+from beyond import plus
 from data import InputError
 from metrics import Scores
+from records.formats import migrated
 
 NAMES = {
     "proregen": "ProReGen-{}",
@@ -45,13 +47,14 @@ Pooled = dict[Experiment, list[Scores]]
 
 def experiment_of(row: Scores) -> Experiment:
     s = row["settings"]
-    method, family = s["method"], baselines.FAMILIES[s["model"]]
-    usual = replace(family.preset(s["preset"], s["dataset"]), method=method)
+    method = s["method"]
+    usual = baselines.usual_settings(method, s["model"], s["preset"], s["dataset"])
     if s.get("variant") == "plus":
-        usual, method = replace(usual, variant="plus"), "plus"
-    elif method != "proregen":
-        usual = baselines.adapted(usual)
-    changed = (k for k, v in asdict(usual).items() if s.get(k, v) != v and k not in NOT_A_CHANGE)
+        usual, method = plus.adapted(usual), "plus"
+    s = asdict(type(usual)()) | s | row.get("summed_from", {})  # an older row lacks newer settings
+    if "summed_from" in row:
+        s["steps1"] = row["settings"]["steps1"] - s["steps2"]
+    changed = (k for k, v in asdict(usual).items() if s[k] != v and k not in NOT_A_CHANGE)
     changes = ", ".join(f"{k}={s[k]}" for k in changed)
     # A folder's name is the user's text, and short_name keeps only its letters and digits.
     dataset = data.short_name(s["dataset"], s.get("attributes"), s.get("size"))
@@ -76,13 +79,12 @@ def read(source: Path) -> list[Scores]:
     rows = []
     for where, text in texts.items():
         try:
-            row = json.loads(text)
-            if (version := row["format"]) == metrics.FORMAT:
-                experiment_of(row), row["settings"]["seed"], metrics.table(row)  # all that is used
+            row = migrated(json.loads(text), where)
+            experiment_of(row), row["settings"]["seed"], metrics.table(row)  # all that is used
+        except InputError:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{where} is not a run's result. Restore or remove it.") from error
-        if version != metrics.FORMAT:
-            raise InputError(f"{where} has format {version}. Update ProReGen.")
         rows.append(row)
     return rows
 

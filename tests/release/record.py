@@ -87,7 +87,9 @@ def flags(module, argv):
         parse.side_effect = SystemExit
         with contextlib.suppress(SystemExit):
             module.main(argv)
-    return sorted(flag for action in parse.call_args.args[0]._actions for flag in action.option_strings)
+    return sorted(
+        flag for action in parse.call_args.args[0]._actions for flag in action.option_strings
+    )
 
 
 def write_photos():
@@ -96,7 +98,9 @@ def write_photos():
     for pair, n in {"fox,snow": 12, "fox,wood": 5, "owl,snow": 5, "owl,wood": 12}.items():
         for _ in range(n):
             name = f"{len(rows)}.png"
-            Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(f"photos/{name}")
+            Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(
+                f"photos/{name}"
+            )
             rows.append(f"{name},{pair}")
     Path("photos/metadata.csv").write_text("\n".join(rows) + "\n")
 

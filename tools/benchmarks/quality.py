@@ -4,25 +4,32 @@ Both start from a run on Colored-MNIST at 99.5%, where run_all.sh leaves it.
 """
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 import data
 import ddpm
-import gan
 import metrics
+from beyond import variants
+from beyond.plus import adapted
+from records.command import stage_one_of
+from records.run import place
+from tools import models
+from tools.benchmarks.rehearsal import Rehearsal
 from tools.benchmarks.timing import not_measured, seconds, show
 
 TARGET, EVERY = 0.926, 50  # the paper's minority correctness, and the steps between looks at ours
 
 
-def run_folder(family: Any, variant: str, args: argparse.Namespace) -> Path:
-    s = family.preset(args.preset, "cmnist")
-    return family.default_folder(replace(s, corr=0.995, variant=variant))
+def run_folder(model: str, variant: str, args: argparse.Namespace) -> Path:
+    flags = f"--preset {args.preset} --corr 0.995 --variant {variant} --device cpu"
+    return variants.read(model, flags.split()).folder
 
 
 def judge_for(args: argparse.Namespace) -> metrics.Judge:
@@ -37,30 +44,39 @@ def correctness(model: Any, judge: metrics.Judge, per_pair: int) -> float:
     return judge.correctness(samples)["correctness"]
 
 
-def time_to_target(model: Any, judge: metrics.Judge) -> tuple[float, bool]:
-    """Stage II's seconds until it first reaches the target or ends, and whether it reached it."""
-    stage, took = model.stages(judge.dataset.train)[1], 0.0
-    optimisers = stage.begin()
-    for i in range(stage.steps):
-        torch.manual_seed(hash((model.s.seed, model.s.steps1 + i)))
-        took += seconds(partial(stage.step, optimisers, i, model.s), judge.device)
-        if (i + 1) % EVERY == 0 and correctness(model, judge, per_pair=10) >= TARGET:
-            return took, True
-    return took, False
+class Race(Rehearsal):
+    """Stage II alone, until it first reaches the target or ends. Its looks are not timed."""
+
+    model: Any
+
+    def __init__(self, model: Any, judge: metrics.Judge) -> None:
+        super().__init__(judge.device, 0)
+        self.model, self.judge, self.took, self.reached = model, judge, 0.0, False
+
+    def steps(self, stage: str, n: int, *optimisers: Optimizer) -> Iterator[int]:
+        for i in range(n if stage == "II" else 0):
+            torch.manual_seed(hash((self.model.s.seed, self.model.s.steps1 + i)))
+            began = self.now()
+            yield i
+            self.took += self.now() - began
+            if (i + 1) % EVERY == 0 and correctness(self.model, self.judge, 10) >= TARGET:
+                self.reached = True
+                return
 
 
 def plus(args: argparse.Namespace) -> None:
-    what, run = f"Time to {TARGET} with plus: the paper variant", run_folder(gan, "paper", args)
+    what, run = f"Time to {TARGET} with plus: the paper variant", run_folder("gan", "paper", args)
     if not (run / "results.json").exists():
         return not_measured(what, f"it needs {run}")
-    judge, s, times = judge_for(args), gan.Settings(**gan.load_checkpoint(run)["settings"]), []
-    stage1 = gan.load_stage1(run, s, judge.layout)
-    for settings in s, replace(s, variant="plus"):
+    judge, state, times = judge_for(args), metrics.load_checkpoint(run), []
+    s = models.settings_of(state["settings"])
+    stage1 = stage_one_of(run, state, s.steps1)
+    for settings in s, adapted(s):
         torch.manual_seed(s.seed)
-        model = gan.build(judge.layout, settings)
-        model.to(args.device).to(memory_format=torch.channels_last)
-        model.load_state_dict(model.state_dict() | stage1["weights"])
-        times.append(time_to_target(model, judge))
+        model, train = models.build(judge.layout, settings)
+        place(model, args.device, stage1["weights"])
+        train(judge.dataset.train, race := Race(model, judge))
+        times.append((race.took, race.reached))
     (theirs, they_reach_it), (ours, we_reach_it) = times
     if not we_reach_it:
         return not_measured(what, "plus does not reach it")
@@ -72,15 +88,14 @@ def plus(args: argparse.Namespace) -> None:
 
 def ddim(args: argparse.Namespace) -> None:
     """On plus, since the paper variant copies its training images at this strength."""
-    what, run = "DDIM: 1,000 ancestral steps", run_folder(ddpm, "plus", args)
+    what, run = "DDIM: 1,000 ancestral steps", run_folder("ddpm", "plus", args)
     if not (run / "results.json").exists():
         return not_measured(what, f"it needs {run}")
-    judge, state, times, scores = judge_for(args), ddpm.load_checkpoint(run), [], list[float]()
+    judge, state, times, scores = judge_for(args), metrics.load_checkpoint(run), [], list[float]()
     s = ddpm.Settings(**state["settings"])
     for steps in ddpm.T, min(s.sample_steps, 40):
-        model = ddpm.build(judge.layout, replace(s, sample_steps=steps))
-        model.to(args.device).to(memory_format=torch.channels_last).eval()
-        model.load_state_dict(state["weights"])
+        model, _ = models.build(judge.layout, replace(s, sample_steps=steps))
+        place(model.eval(), args.device, state["weights"])
         score = partial(correctness, model, judge, args.per_pair)
         times.append(seconds(lambda: scores.append(score()), args.device))  # noqa: B023
     show(what, times[0], times[1])

@@ -19,6 +19,7 @@ from torch import Tensor
 
 import data
 import metrics
+from scoring.inception import inception_features, load_inception
 from tools.benchmarks.timing import in_turns, not_measured, seconds, show
 
 CPU, FEATURES, VECTORS = torch.device("cpu"), 2048, 10_000
@@ -75,14 +76,14 @@ def statistics(args: argparse.Namespace) -> None:
 def inception(args: argparse.Namespace) -> None:
     what = "Inception, 32 images on a CPU: torchvision"
     try:
-        ours = metrics.load_inception(args.data_dir)
+        ours = load_inception(args.data_dir)
     except data.InputError as error:
         return not_measured(what, str(error))
     theirs = torchvision.models.inception_v3(aux_logits=False, init_weights=False).eval()
     images = torch.randint(256, (32, 3, 28, 28), dtype=torch.uint8)
     works = [
         lambda: theirs(F.interpolate(data.to_float(images), 299, mode="bilinear")),
-        lambda: metrics.inception_features(ours, images, CPU),
+        lambda: inception_features(ours, images, CPU),
     ]
     with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
         times = in_turns(works, CPU, rounds=3)

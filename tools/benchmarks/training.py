@@ -1,21 +1,23 @@
 """What training costs: each stage beside naive, our loop beside a plain one, and a whole run."""
 
 import argparse
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.optim import Optimizer
 from torch.utils.flop_counter import FlopCounterMode
 
 import baselines
 import data
 from data import Layout, Split
-from tools.benchmarks.timing import in_turns, not_measured, show
+from tools.benchmarks.rehearsal import PlainLoop, Rehearsal, rehearse
+from tools.benchmarks.timing import not_measured, show
 
+ROUNDS, WARM_UP = 3, 1
 BATCH = 32  # Table 13's
 SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
     "cmnist": (10, 3, 28, 0),
@@ -25,74 +27,40 @@ SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
 }
 
 
-def parameters(net: nn.Module) -> int:
-    """Those that are trained, so not the GAN's average of them."""
-    return sum(w.numel() for name, w in net.named_parameters() if "G_ema" not in name)
-
-
-def our_loop(stage: Any, s: Any, steps: int) -> Callable[[], None]:
-    optimisers = stage.begin()
-
-    def loop() -> None:
-        for i in range(steps):
-            torch.manual_seed(i)
-            stage.step(optimisers, 1 + i, s)
-
-    loop()  # not timed: it allocates Adam's state, and compiles
-    return loop
-
-
-def plain_loop(stage: Any, s: Any, steps: int, train: Split) -> Callable[[], None]:
-    """The same step, with batches from a DataLoader, Adam as it comes, and each loss read back."""
-    device = next(stage.model.parameters()).device
-    loader = DataLoader(TensorDataset(*vars(train).values()), s.batch1, True, drop_last=True)
-
-    def batches() -> Iterator[Split]:
-        while True:
-            yield from (Split(*columns).to(device) for columns in loader)
-
-    stage = replace(stage, draw=batches().__next__)
-    optimisers = [torch.optim.Adam(o.param_groups[0]["params"]) for o in stage.begin()]
-
-    def loop() -> None:
-        for i in range(steps):
-            for loss in stage.step(optimisers, 1 + i, s).values():
-                loss.item()
-
-    loop()
-    return loop
+def in_turns(
+    trials: list[tuple[Any, Callable[[], Rehearsal]]], layout: Layout, images: Split
+) -> list[Rehearsal]:
+    """Each pair of settings and notebook, with its median times. A busy spell slows all alike."""
+    runs: list[list[Rehearsal]] = [[] for _ in trials]
+    for _ in range(ROUNDS):
+        for (s, notebook), own in zip(trials, runs, strict=True):
+            own.append(notebook())
+            rehearse(layout, images, s, own[-1])
+    for own in runs:
+        for stage in own[0].seconds:
+            own[0].seconds[stage] = statistics.median(run.seconds[stage] for run in own)
+    return [own[0] for own in runs]
 
 
 def steps(args: argparse.Namespace) -> None:
     dataset = data.load("cmnist", 0.98, 0, args.data_dir, demo=args.preset == "demo")
-    layout, train, on_gpu = dataset.layout, dataset.train, args.device.type == "cuda"
+    layout, train, device = dataset.layout, dataset.train, args.device
+    majority = train[layout.is_majority(train)]
     for name, family in baselines.FAMILIES.items():
-        s = family.preset(args.preset, "cmnist")
-        plain, ours, compiled = (family.ProReGen(layout, s).to(args.device) for _ in range(3))
-        family.compile_networks(compiled)
-        loops = [
-            plain_loop(plain.stages(train)[0], s, args.steps, train[layout.is_majority(train)])
+        s = replace(family.preset(args.preset, "cmnist"), steps2=0)
+        notebooks: list[Callable[[], Rehearsal]] = [
+            partial(PlainLoop, device, args.steps, WARM_UP, majority),
+            partial(Rehearsal, device, args.steps, WARM_UP),
         ]
-        for model in [ours, compiled] if on_gpu else [ours]:
-            stage = model.to(memory_format=torch.channels_last).stages(train)[0]
-            loops.append(our_loop(stage, s, args.steps))
-        theirs, *times = (t / args.steps for t in in_turns(loops, args.device))
-        for flag, time in zip(("", ", --compile"), times, strict=False):
-            show(f"{name} step on {args.device}{flag}: a plain loop", theirs, time)
-    if not on_gpu:
+        theirs, *ours = in_turns([(s, notebook) for notebook in notebooks], layout, train)
+        for flag, run in zip(("", ", --compile"), ours, strict=False):
+            show(
+                f"{name} step on {device}{flag}: a plain loop",
+                theirs.seconds["I"],
+                run.seconds["I"],
+            )
+    if device.type != "cuda":
         not_measured("Steps on a GPU, with and without --compile", "no CUDA device in use")
-
-
-def seconds_per_step(stages: list[Any], s: Any, steps: int, device: torch.device) -> list[float]:
-    """Stages may share a model, so each begins anew, and freezes the rest, when its turn comes."""
-
-    def loop(stage: Any, optimisers: list[torch.optim.Adam]) -> None:
-        stage.begin()
-        for i in range(steps):
-            stage.step(optimisers, 1 + i, s)
-
-    loops = [partial(loop, stage, stage.begin()) for stage in stages]
-    return [time / steps for time in in_turns(loops, device)]  # a median, so warming up is left out
 
 
 def stages(args: argparse.Namespace) -> None:
@@ -100,27 +68,36 @@ def stages(args: argparse.Namespace) -> None:
     dataset = data.load("cmnist", 0.98, 0, args.data_dir, demo=args.preset == "demo")
     layout, train = dataset.layout, dataset.train
     majority = int(layout.is_majority(train).sum())
-    names = ("naive", "reweight", "stage I", "stage II")
-    images = (len(train), len(train), majority, len(train) - majority)  # in one epoch
+    notebook = partial(Rehearsal, args.device, args.steps, WARM_UP)
     print(f"{'':14}{'parameters':>12}{'s a step':>12}{'s an epoch':>12}{'to naive':>12}")
     for model, family in baselines.FAMILIES.items():
         s = replace(family.preset(args.preset, "cmnist"), batch1=BATCH, batch2=BATCH)
-        makers: list[Any] = [baselines.Naive, baselines.Reweighted, family.ProReGen]
-        nets = (m(layout, s).to(args.device, memory_format=torch.channels_last) for m in makers)
-        stages = [stage for net in nets for stage in net.stages(train)]
-        times = seconds_per_step(stages, s, args.steps, args.device)
-        for name, stage, step, n in zip(names, stages, times, images, strict=True):
+        trials: Any = [(replace(s, method=m), notebook) for m in ("naive", "reweight", "proregen")]
+        naive, reweight, ours = in_turns(trials, layout, train)
+        for name, run, stage, images in (
+            ("naive", naive, "I", len(train)),
+            ("reweight", reweight, "I", len(train)),
+            ("stage I", ours, "I", majority),
+            ("stage II", ours, "II", len(train) - majority),
+        ):
+            step = run.seconds[stage]
+            epoch, naive_epoch = step * images / BATCH, naive.seconds["I"] * len(train) / BATCH
             print(
-                f"{model:5}{name:9}{parameters(stage.learner):12,}{step:12.4f}"
-                f"{step * n / BATCH:12.1f}{step * n / (times[0] * len(train)):12.3f}",
+                f"{model:5}{name:9}{run.parameters[stage]:12,}{step:12.4f}"
+                f"{epoch:12.1f}{epoch / naive_epoch:12.3f}",
                 flush=True,
             )
 
 
-def flop(work: Callable[[], object]) -> int:
-    with FlopCounterMode(display=False) as counter:
-        work()
-    return counter.get_total_flops()
+class Arithmetic(Rehearsal):
+    """It counts the operations of a whole run from one step of each stage."""
+
+    flop = 0
+
+    def steps(self, stage: str, n: int, *optimisers: Optimizer) -> Iterator[int]:
+        with FlopCounterMode(display=False) as counter:
+            yield from super().steps(stage, n, *optimisers)
+        self.flop += n * counter.get_total_flops()
 
 
 def operations(args: argparse.Namespace) -> None:
@@ -135,13 +112,11 @@ def operations(args: argparse.Namespace) -> None:
             s = family.preset(args.preset, dataset)
             passes = getattr(s, "sample_steps", 1)  # one of a diffusion model's is counted
             s = replace(s, sample_steps=1) if passes > 1 else s
-            model = family.ProReGen(layout, s).to("meta")
-            training = sum(
-                stage.steps * flop(partial(stage.step, stage.begin(), 1, s))
-                for stage in model.stages(train)
-            )
-            model.eval().requires_grad_(False)
-            sampling = s.samples * passes * flop(partial(model.sample, train[:1].to("meta")))
+            run = Arithmetic("meta", 1)
+            model = rehearse(layout, train, s, run).eval().requires_grad_(False)
+            with FlopCounterMode(display=False) as counter:
+                model.sample(train[:1].to("meta"))
+            training, sampling = run.flop, s.samples * passes * counter.get_total_flops()
             print(
                 f"{dataset:11}{name:5}{s.steps1 + s.steps2:12,}"
                 f"{training / 1e12:18,.0f}{sampling / 1e12:12,.1f}"

@@ -1,0 +1,1 @@
+"""Beside the main read: the paper's longer ablations, and what is our own."""

@@ -1,0 +1,92 @@
+"""The paper's ablations of the GAN that take more than a line or two.
+
+python gan.py --corr 0.95 --m-error 0.5     # Table 12
+python gan.py --corr 0.95 --single-stage    # Table 1
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+import gan
+import metrics
+from data import Labels, Split
+
+# ------------------------------------------------------------------------------------------------
+# Errors in m
+
+
+def misread(x: Labels, share: float, n1: int) -> Labels:
+    """Table 12's error in m: a share of a batch has its x1 moved to another value.
+
+    Batches are random, so they decide the shifts themselves. Real and fake then get the same γ.
+    """
+    row = torch.arange(len(x), device=x.x1.device)
+    is_wrong = row < round(share * len(x))
+    shift = 1 + (row + x.x2.sum()) % (n1 - 1)
+    return replace(x, x1=(x.x1 + is_wrong * shift) % n1)
+
+
+class WrongM(gan.ProReGen):
+    def gamma(self, x: Labels) -> Tensor:
+        """γ as training sees it. Sampling uses the true one."""
+        return gan.residual(self.m, misread(x, self.s.m_error, self.layout.n1))
+
+
+# ------------------------------------------------------------------------------------------------
+# One stage in place of two
+
+
+class SingleStage(WrongM):
+    """Backbone and heads learn together, from batches as lopsided as the set.
+
+    A batch's first n rows are its minority, and only they go through the heads.
+    """
+
+    n: int
+
+    def generate(self, x: Labels) -> Tensor:
+        y, rare = self.mjr.generate(x), x[: self.n]
+        converted = self.convert(self.res.G, y[: self.n], self.gamma(rare), rare)
+        return torch.cat([converted, y[self.n :]])
+
+    def discriminate(self, y: Tensor, x: Labels) -> Tensor:
+        rare = x[: self.n]
+        converted = self.res.D(y[: self.n], self.gamma(rare), rare)
+        return self.mjr.discriminate(torch.cat([converted, y[self.n :]]), x)
+
+    def as_one(self) -> gan.GAN:
+        """Both generators as one network, and both discriminators as another."""
+        mjr, res = self.mjr, self.res
+        G, D = nn.ModuleList([mjr.G, res.G]), nn.ModuleList([mjr.D, res.D])
+        both = gan.GAN(G, D, mjr.lr_g, mjr.lr_d, mjr.beta1)
+        both.G_ema = nn.ModuleList([mjr.G_ema, res.G_ema])
+        return both
+
+    def rare_rows(self, majority: Split, minority: Split) -> int:
+        """The minority's share of a batch, rounded up."""
+        share = len(minority) / (len(majority) + len(minority))
+        return min(math.ceil(share * self.s.batch1), self.s.batch2)
+
+    def draw(self, majority: Split, minority: Split) -> Split:
+        rare, usual = minority.draw(self.s.batch2), majority.draw(self.s.batch1)
+        return rare[: self.n].join(usual[self.n :])
+
+
+def train_in_one_stage(
+    model: SingleStage, images: Split, s: gan.Settings, run: metrics.Notebook
+) -> None:
+    """As many steps as the two stages take together, at stage I's rates."""
+    is_majority = model.layout.is_majority(images)
+    majority = images[is_majority].to(run.device)
+    minority = images[~is_majority].to(run.device)
+    model.m.copy_(gan.fit_m(images[is_majority], model.layout))  # Eq. 2
+    model.n = model.rare_rows(majority, minority)
+    both, steps, learn = model.as_one(), s.steps1 + s.steps2, run.compiled(gan.step)
+    opt_g, opt_d = both.optimisers()
+    for i in run.steps("I", steps, opt_g, opt_d):
+        batch, decay = model.draw(majority, minority), gan.falling(i, steps)
+        run.log(learn(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
+        both.update_average(i, s.ema)

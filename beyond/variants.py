@@ -1,0 +1,71 @@
+"""Where gan.py and ddpm.py hand over, for --variant plus and the longer ablations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ddpm
+import gan
+import metrics
+import vae
+from beyond import ablations, plus
+from data import InputError
+
+FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
+OF_THE_PAPERS_STAGE2 = {
+    "gan": ("single_stage", "m_error", "head", "head_blocks", "additive"),
+    "ddpm": ("inject", "warm_start"),
+}
+
+
+def recipe(s: Any) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """The model that a ProReGen run's settings name, and the function that trains it."""
+    if s.model == "gan" and s.variant == "plus":
+        return plus.PlusGAN, plus.train_gan
+    if s.model == "ddpm" and s.variant == "plus":
+        return plus.PlusDM, plus.train_ddpm
+    if getattr(s, "single_stage", False):
+        return ablations.SingleStage, ablations.train_in_one_stage
+    if getattr(s, "m_error", 0):
+        return ablations.WrongM, gan.train_in_two_stages
+    return FAMILIES[s.model].ProReGen, FAMILIES[s.model].train_in_two_stages
+
+
+def read(model: str, argv: list[str] | None) -> metrics.Command:
+    family = FAMILIES[model]
+    command = metrics.read_command(family.flags(), argv, family.preset, family.AFTER_STAGE1)
+    if getattr(command.settings, "variant", None) == "plus":
+
+        def preset(name: str, dataset: str) -> Any:
+            return plus.adapted(family.preset(name, dataset))
+
+        command = metrics.read_command(family.flags(), argv, preset, family.AFTER_STAGE1)
+        plain = family.Settings()
+        asked = [
+            k
+            for k in OF_THE_PAPERS_STAGE2[model]
+            if command.given.get(k, getattr(plain, k)) != getattr(plain, k)
+        ]
+        command.refuse(asked, "it is for the paper's stage II. Leave --variant plus out.")
+    if getattr(command.settings, "single_stage", False):
+        if command.stage1:
+            raise InputError(
+                "--single-stage has no stage I to take from a run. Leave --stage1 out."
+            )
+        command.refuse(["lr_res"], "--single-stage trains at stage I's rates.")
+    return command
+
+
+def main(model: str, argv: list[str] | None) -> None:
+    command = read(model, argv)
+    s = command.settings
+    make, train = recipe(s)
+    if command.sample:
+        return metrics.write_samples(command, make(command.layout, s))
+    dataset = command.load_dataset()
+    torch.manual_seed(s.seed)
+    net = make(dataset.layout, s)
+    with metrics.Run(command, dataset, net) as run:
+        train(net, dataset.train, s, run)
+        run.score()

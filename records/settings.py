@@ -1,0 +1,53 @@
+"""The settings that every run has, and how text becomes a value of one."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from data import InputError
+
+MAY_BE_ZERO = ("beta", "ema", "palette", "keep", "cycle", "r1")  # any other number is positive
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Which method learns from which images. A script's Settings adds its networks and rates.
+
+    A released default never changes, since it stands in for what an older run did not record.
+    A new recipe goes into the presets.
+    """
+
+    method: str = "proregen"
+    model: str = ""
+    dataset: str = "cmnist"
+    corr: float | str = 0.99
+    attributes: tuple[str, str] | None = None  # these two are for a folder of own images
+    size: int | None = None
+    swap: bool = False  # appendix F's ablation: x1 and x2 change places
+    unseen: float | None = None  # the share of rare pairs that training never meets
+    preset: str = "small"
+    seed: int = 0
+
+
+def keys_of(kind: type) -> list[str]:
+    """The settings that --set takes. The script decides the other two."""
+    return [field.name for field in fields(kind) if field.name not in ("method", "model")]
+
+
+def parse_value(kind: type, key: str, text: str) -> Any:
+    hint = get_type_hints(kind)[key]
+    if hint is bool or get_origin(hint) is Literal:
+        choices = {str(value).lower(): value for value in get_args(hint) or (True, False)}
+        if text.lower() not in choices:
+            raise InputError(f"--set {key}={text}: choose from {', '.join(choices)}.")
+        return choices[text.lower()]
+    try:
+        value = hint(text)
+    except ValueError:
+        value = math.nan
+    above = 1 if key == "ema" else 2**31
+    if not (0 < value < above or (value == 0 and key in MAY_BE_ZERO)):
+        what = "a whole number" if hint is int else "a number"
+        least = "from 0" if key in MAY_BE_ZERO else "above 0"
+        raise InputError(f"--set {key}={text}: give {what} {least} and below {above:,}.")
+    return value

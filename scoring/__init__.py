@@ -1,0 +1,1 @@
+"""How images are judged. metrics.py is the way in."""
