@@ -15,6 +15,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,19 @@ import torch
 
 from imagesets import ccifar, celeba, cmnist, label_file, mnistcorr, own
 from imagesets.asking import MAX_SAMPLES, asking_for, balance, request
-from imagesets.base import Choice, Dataset, InputError, Labels, Layout, Split, to_float, to_uint8
+from imagesets.base import (
+    Choice,
+    Dataset,
+    InputError,
+    Labels,
+    Layout,
+    Reading,
+    Split,
+    to_float,
+    to_uint8,
+)
 from imagesets.exits import exit_on_error
+from imagesets.own import read_samples as load_folder
 from imagesets.preview import describe, save_preview, warnings_of_gaps
 from imagesets.saving import empty_folder, load_npz, save_folder, save_npz, save_png
 
@@ -32,7 +44,18 @@ from imagesets.saving import empty_folder, load_npz, save_folder, save_npz, save
 
 DATASETS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
 GENERATED = ("cmnist", "mnistcorr", "ccifar")  # x2 is drawn on, so no strength is the natural one
-CHOSEN_BY = ("dataset", "corr", "attributes", "size", "swap", "unseen", "preset", "seed")  # flags
+READ_WITH = ("labels", "file_column", "ignore", "group", "bins", "skip_unreadable")  # a folder's
+CHOSEN_BY = (
+    "dataset",
+    "corr",
+    "attributes",
+    "size",
+    "swap",
+    "unseen",
+    "preset",
+    "seed",
+    *READ_WITH,
+)
 
 
 def default_data_dir() -> Path:
@@ -59,12 +82,14 @@ def without_pairs(dataset: Dataset, share: float, seed: int) -> Dataset:
     gone = rare[torch.randperm(len(rare), generator=torch.Generator().manual_seed(seed))[:n]]
     have = tuple(torch.tensor(layout.have).index_fill(0, gone, 0).tolist())
     layout = replace(layout, unseen=tuple(sorted(gone.tolist())), have=have)
-    return replace(dataset, layout=layout, train=train[~layout.is_unseen(train)])
+    stays = ~layout.is_unseen(train)
+    files = tuple(compress(dataset.files, stays.tolist()))
+    return replace(dataset, layout=layout, train=train[stays], files=files)
 
 
 def load(
     name: str = "cmnist",
-    corr: float | str = 0.99,
+    corr: float | str | None = None,
     seed: int = 0,
     data_dir: Path | None = None,
     demo: bool = False,
@@ -72,25 +97,32 @@ def load(
     size: int | None = None,
     swap: bool = False,
     unseen: float | None = None,
+    **reading: Any,
 ) -> Dataset:
     """A dataset by name, or a folder of images with the two attributes to read and a size.
 
-    The seed draws the training set. `demo` builds on the bundled digits, with no download.
+    The seed draws the training set. `demo` builds on the bundled digits, with no download. `corr`
+    is 0.99 by default, but a folder is taken as it is. `reading` has a folder's other flags.
     """
+    if corr is None:
+        corr = 0.99 if name in DATASETS else "natural"
     if name in GENERATED and corr == "natural":
         raise InputError(f"{name} has no natural correlation. Use --corr 0.99 or --corr balanced.")
-    if swap and name not in DATASETS:  # a folder's majority has to be found anew
-        attributes, swap = attributes and attributes[::-1], False
-    choice = Choice(name, corr, seed, data_dir or default_data_dir(), demo, attributes, size)
+    how, data_dir = Reading(**tidied(reading)), data_dir or default_data_dir()
+    choice = Choice(str(name), corr, seed, data_dir, demo, attributes, size, swap, how)
     dataset = DATASETS.get(name, own).build(choice)
-    if swap:
+    if swap and name in DATASETS:
         dataset = swapped(dataset)
     layout, train = dataset.layout, dataset.train
     if not isinstance(corr, str) and layout.is_majority(train).all():
         raise InputError(f"--corr {corr} leaves no minority image among {len(train):,}. Lower it.")
     have = layout.have or tuple(layout.counts(train).flatten().tolist())
     dataset = replace(dataset, layout=replace(layout, have=have))
-    return without_pairs(dataset, unseen, seed) if unseen else dataset
+    if unseen:
+        dataset = without_pairs(dataset, unseen, seed)
+    if name not in DATASETS and how.reader > 1:  # the folder still has the unseen pairs' images
+        dataset = replace(dataset, layout=replace(dataset.layout, have=have))
+    return dataset
 
 
 def parse_dataset(text: str) -> str:
@@ -150,8 +182,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(DATASETS)
     add("--dataset", default="cmnist", type=parse_dataset, help=f"{names}, or a folder of images")
     add("--corr", type=parse_corr, help="0.99, 99%% or balanced (celeba, folders: also natural)")
-    add("--attributes", nargs=2, metavar=("X1", "X2"), help="a folder's two label columns")
-    add("--size", type=int, choices=own.SIZES, help="the side of a folder's images (default: 32)")
     add("--swap", action="store_true", help="exchange x1 and x2, in flags and saved files too")
     add("--unseen", type=parse_share, help="leave this share of the rare pairs out of training")
     add(
@@ -162,6 +192,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", default=0, type=whole_number(0), help="default: 0")
     add_data_dir(parser)
+    add = parser.add_argument_group("for a folder of own images").add_argument
+    add("--attributes", nargs=2, metavar=("X1", "X2"), help="its two label columns")
+    add("--size", type=int, choices=own.SIZES, help="the side of its images (default: 32)")
+    add("--labels", metavar="FILE", help="its label table (default: found in the folder)")
+    add("--file-column", metavar="NAME", help="the column that names the images (default: found)")
+    add(
+        "--ignore", nargs="+", action="extend", metavar="VALUE", help="leave out these labels' rows"
+    )
+    add("--group", metavar="COLUMN", help="rows that share its value are held out together")
+    add("--bins", type=whole_number(2, 50), metavar="N", help="cut numbers into N quantiles")
+    add("--skip-unreadable", action="store_true", help="go on without missing and damaged images")
 
 
 def tidied(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,6 +210,13 @@ def tidied(flags: Mapping[str, Any]) -> dict[str, Any]:
     flags = dict(flags)
     if flags.get("attributes"):
         flags["attributes"] = tuple(map(label_file.column_name, flags["attributes"]))
+    for key in "file_column", "group":
+        if flags.get(key):
+            flags[key] = label_file.column_name(flags[key])
+    if flags.get("labels"):
+        flags["labels"] = str(Path(flags["labels"]).expanduser().resolve())
+    if "ignore" in flags:
+        flags["ignore"] = tuple(sorted({label_file.tidy(str(v)) for v in flags["ignore"] or ()}))
     if flags.get("unseen") == 0:
         flags["unseen"] = None
     return flags
@@ -181,8 +229,10 @@ def settled(flags: Mapping[str, Any]) -> dict[str, Any]:
     named["corr"] = named["corr"] or (0.99 if name in GENERATED else "natural")
     if name not in DATASETS:
         named["size"] = named["size"] or own.SIZES[0]
-    elif named["attributes"] or named["size"]:
-        raise InputError(f"--attributes and --size are for folders. {name} sets its own.")
+        named["reader"] = flags.get("reader", Reading.reader)
+    elif given := [key for key in ("attributes", "size", *READ_WITH) if named[key]]:
+        names = " and ".join("--" + key.replace("_", "-") for key in given)
+        raise InputError(f"flags such as {names} are for folders. {name} sets its own.")
     return named
 
 
@@ -197,6 +247,7 @@ def short_name(dataset: str, attributes: tuple[str, str] | None, size: int | Non
 def from_settings(settings: Mapping[str, Any], data_dir: Path) -> Dataset:
     """The set that a run's settings name."""
     named: dict[str, Any] = {key: settings.get(key) for key in CHOSEN_BY}
+    named["reader"] = settings.get("reader", 1)
     is_demo = named.pop("preset") == "demo"
     return load(named.pop("dataset"), data_dir=data_dir, demo=is_demo, **named)
 

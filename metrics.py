@@ -1,7 +1,7 @@
 """Judge generated images: correctness, Fréchet distance (FID), density and coverage.
 
     python metrics.py RUN --features inception      # score a finished run again
-    python metrics.py samples.npz --dataset cmnist  # score anyone's samples
+    python metrics.py samples.npz --dataset cmnist  # score anyone's samples, or a folder of them
 
 Majority and minority are scored apart, each against held-out real images of the same pairs. The
 statistics stand here. The judge that applies them is in scoring/, and the bookkeeping of a run,
@@ -27,7 +27,7 @@ from records.folders import contradiction
 from records.formats import FORMAT, load_checkpoint, load_results, save_results
 from records.results import dataset_of, evaluate, provenance
 from records.run import Notebook, Run, write_samples
-from records.settings import RunSettings
+from records.settings import RunSettings, new_dataset
 from scoring.judge import Judge
 from scoring.samples import every_pair, generate
 from scoring.tables import CORRECTNESS, MIN_JUDGED, Scores, table
@@ -139,7 +139,7 @@ def wilson_interval(p: float, n: float, z: float = 1.96) -> list[float]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Score a finished run again, or a samples.npz.")
     add = parser.add_argument
-    add("source", type=Path, help="a run's folder, or an .npz file with images, x1 and x2")
+    add("source", type=Path, help="a run, a labelled folder, or an .npz with images, x1 and x2")
     data.add_arguments(parser)
     add_arguments(parser)
     add("--out", type=Path, help="a new JSON file (default for a run: RUN/results-FEATURES.json)")
@@ -147,28 +147,29 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     given = data.tidied({k: vars(args)[k] for k in data.CHOSEN_BY if vars(args)[k] is not None})
     if not args.source.exists():
-        raise InputError(f"{args.source} does not exist. Give a run's folder or an .npz file.")
+        raise InputError(f"{args.source} does not exist. Give a folder or an .npz file.")
     if args.out and (args.out.exists() or not args.out.parent.is_dir()):
         raise InputError(f"--out {args.out} must name a new file in a folder that exists.")
 
-    if args.source.is_dir():  # a run knows its own data
+    is_run = any((args.source / name).exists() for name in ("checkpoint.pt", "results.json"))
+    if is_run:  # it knows its own data
         path, results = args.source / "samples.npz", load_results(args.source)
         s = results["settings"]
         if difference := contradiction({"settings": s}, given, asdict(RunSettings())):
             raise InputError(f"{args.source} has other settings: {difference}. Leave that out.")
         dataset = dataset_of(args.source, results, args.data_dir)
     else:
-        s = data.settled(asdict(RunSettings()) | {"corr": None} | given)
+        s = new_dataset(given)
         path, results = (
             args.source,
             {"features": "inception" if s["preset"] == "paper" else "oracle"},
         )
         dataset = data.from_settings(s, args.data_dir)
     features = args.features or results["features"]
-    samples = data.load_npz(path, dataset.layout)
+    samples = (data.load_folder if path.is_dir() else data.load_npz)(path, dataset.layout)
     results |= Judge(dataset, args.data_dir, args.device, features, s["preset"]).score(samples)
     print(table(results))
-    if args.out or args.source.is_dir():
+    if args.out or is_run:
         out = args.out or args.source / f"results-{features}.json"
         save_results(out, results | {"scored": provenance(args.device)})
         print(f"Wrote {out}")

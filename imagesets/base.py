@@ -14,6 +14,32 @@ class InputError(ValueError):
     """Something the user can put right. The message gives the cause and the remedy."""
 
 
+def listed(faults: list[str]) -> str:
+    """The first twenty, and a count of the others."""
+    more = [f"and {len(faults) - 20:,} more"] if len(faults) > 20 else []
+    return "\n".join(faults[:20] + more)
+
+
+def refuse_all(faults: list[str], remedy: str = "") -> None:
+    """One message for them all, so that nobody mends them one run at a time."""
+    if faults:
+        count = f"{len(faults):,} faults:\n" if len(faults) > 1 else ""
+        raise InputError(f"{count}{listed(faults)}\n{remedy}".strip())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How a folder of own images is read. docs/datasets.md has the flag of each."""
+
+    labels: str | None = None
+    file_column: str | None = None
+    ignore: tuple[str, ...] = ()
+    group: str | None = None
+    bins: int | None = None
+    skip_unreadable: bool = False
+    reader: int = 2  # 1 keeps the split and the pixels that runs of format 1 were trained on
+
+
 @dataclass(frozen=True)
 class Choice:
     """Which set to build. A builder reads the fields that concern it."""
@@ -25,6 +51,8 @@ class Choice:
     demo: bool  # build on the bundled digits
     attributes: tuple[str, str] | None  # of a folder: the columns that hold x1 and x2
     size: int | None  # of a folder: the side that its images are brought to
+    swap: bool = False  # a folder's majority has to be found anew
+    reading: Reading = Reading()
 
 
 @dataclass(frozen=True)
@@ -71,6 +99,7 @@ class Layout:
     have: tuple[int, ...] = ()  # how many images each pair has, for --balance
     source: str = ""  # which files the set was made from, where that can differ between runs
     unseen: tuple[int, ...] = ()  # the pairs that --unseen took out of the training set
+    levels: tuple[float, ...] = ()  # black and white, in a folder's files of more than 8 bits
 
     @property
     def n1(self) -> int:
@@ -116,6 +145,8 @@ class Dataset:
     train: Split  # biased, and all that a model may see
     oracle_train: Split  # for the judge alone, which draws every pair equally often
     held_out: Split  # nothing is trained on it. Balanced, except for the user's own images
+    files: tuple[str, ...] = ()  # of a folder: each training image's path within it
+    notes: tuple[str, ...] = ()  # of a folder: what was understood, and warnings
 
 
 def to_float(images: Tensor) -> Tensor:

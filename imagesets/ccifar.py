@@ -30,13 +30,13 @@ def from_torchvision(data_dir: Path, train: bool) -> Photos:
     return torch.from_numpy(cifar.data).permute(0, 3, 1, 2)[x1 >= 0], x1[x1 >= 0]
 
 
-def from_folders(folder: Path) -> Photos:
+def from_folders(folder: Path, cache: Path | None = None) -> Photos:
     files = [pictures.find(folder / name) for name in CLASSES]
     for name, found in zip(CLASSES, files, strict=True):
         if len(found) < len(CORRUPTIONS):
             raise InputError(f"{folder / name} holds {len(found)} images. Put that class there.")
     x1 = torch.repeat_interleave(torch.tensor([len(found) for found in files]))
-    return pictures.read_all({path: str(path) for found in files for path in found}, 32), x1
+    return pictures.read_all({path: str(path) for found in files for path in found}, 32, cache), x1
 
 
 def corrupt(y: Tensor, name: str, rng: torch.Generator) -> Tensor:
@@ -80,7 +80,9 @@ def build(choice: Choice) -> Dataset:
     folder = choice.data_dir / "cifar10"
     if folder.is_dir() and not (choice.data_dir / CIFAR10.base_folder).is_dir():
         source = "CIFAR-10 as image files"
-        train, test = (from_folders(folder / part) for part in ("train", "test"))
+        train, test = (
+            from_folders(folder / part, choice.data_dir / "cache") for part in ("train", "test")
+        )
     else:
         source = "CIFAR-10's original batches"
         train, test = (from_torchvision(choice.data_dir, part) for part in (True, False))

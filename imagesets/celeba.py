@@ -11,7 +11,13 @@ LAYOUT = Layout(("gender", "hair"), ("male", "female"), ("black", "blond"), (0, 
 # Where torchvision, Kaggle and the original download keep each part.
 ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "Anno/list_attr_celeba.txt")
 PARTITION = ("list_eval_partition.txt", "list_eval_partition.csv", "Eval/list_eval_partition.txt")
-IMAGES = ("img_align_celeba/img_align_celeba", "img_align_celeba", "Img/img_align_celeba")
+IMAGES = (
+    "img_align_celeba/img_align_celeba",
+    "img_align_celeba",
+    "Img/img_align_celeba",
+    "img_align_celeba_png",
+    "Img/img_align_celeba_png",
+)
 
 
 def find(root: Path, places: tuple[str, ...]) -> Path:
@@ -63,7 +69,10 @@ def build(choice: Choice) -> Dataset:
     counts, held_counts = LAYOUT.counts(labels[is_train]), LAYOUT.counts(labels[~is_train])
     if counts.min() == 0:
         raise InputError(f"{root} lacks a pair of gender and hair colour. Unpack all of CelebA.")
-    images = pictures.read_all({folder / name: str(folder / name) for name in faces}, LAYOUT.size)
+    paths = [folder / name for name in faces]
+    if not paths[0].exists() and any(folder.glob("*.png")):  # that release keeps the tables' .jpg
+        paths = [path.with_suffix(".png") for path in paths]
+    images = pictures.read_all({p: str(p) for p in paths}, LAYOUT.size, choice.data_dir / "cache")
     everything = Split(x1, x2, labels.extra, images)
     train, rest = everything[is_train], everything[~is_train]
 

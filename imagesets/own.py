@@ -1,4 +1,4 @@
-"""The user's own images: a folder with a label file, in which the majority has to be found."""
+"""The user's own images: a labelled folder, in which the majority has to be found."""
 
 import hashlib
 import json
@@ -8,10 +8,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import label_file, pictures
-from .base import Choice, Dataset, InputError, Labels, Layout, Split, at_most, fixed_rng
+from . import holdout, label_file, listing, pictures, values
+from .base import (
+    Choice,
+    Dataset,
+    InputError,
+    Labels,
+    Layout,
+    Reading,
+    Split,
+    at_most,
+    listed,
+    refuse_all,
+)
+from .listing import Listing, Row
 
 SIZES = (32, 64)
+MAX_MEMORY = 4 * 2**30  # bytes of pixels: 1,398,101 images of 32 pixels, or 349,525 of 64
 
 
 def thinned(counts: Tensor, pairing: Tensor, corr: float | str) -> Tensor:
@@ -46,40 +59,153 @@ def check_choice(choice: Choice) -> tuple[tuple[str, str], int]:
     return (first, second), choice.size or SIZES[0]
 
 
-def build(choice: Choice) -> Dataset:
-    attributes, size = check_choice(choice)
-    path = label_file.find(Path(choice.dataset))
-    by_file = label_file.read(path, attributes)
-    files = sorted(by_file, key=str)  # so that the order of the rows changes nothing
-    rows = [by_file[file] for file in files]
-    names1, names2 = (tuple(sorted({row.values[i] for row in rows})) for i in (0, 1))
-    x1, x2 = torch.tensor([(names1.index(r.values[0]), names2.index(r.values[1])) for r in rows]).T
-    labels = Labels(x1, x2, torch.empty(len(rows), 0))
-    layout = Layout(attributes, names1, names2, pairing=(), channels=3, size=size)
+def read_pixels(
+    folder: Path, found: Listing, how: Reading, size: int, cache: Path | None
+) -> pictures.Pictures:
+    """Every fault is named at once. Rows that --skip-unreadable forgives leave the listing."""
+    read = pictures.read([folder / row.file for row in found.rows], size, cache, how.reader == 1)
+    rows = found.rows
+    unreadable = found.missing + [
+        f"{rows[i].where}: {rows[i].file} {fault}" for i, fault in read.faults.items()
+    ]
+    if how.skip_unreadable:
+        refuse_all(found.problems)
+    else:
+        refuse_all(
+            found.problems + unreadable,
+            "--skip-unreadable goes on without such images." * bool(unreadable),
+        )
+    if unreadable:
+        found.notes.append(f"warning: these images are skipped.\n{listed(unreadable)}")
+        found.leave_out("unreadable", len(unreadable))
+        kept = [i for i in range(len(rows)) if i not in read.faults]
+        found.rows, read = [rows[i] for i in kept], replace(read, images=read.images[kept])
+    if not found.rows:
+        raise InputError(f"{folder} has no image left with both labels. Check its table.")
+    if read.levels:
+        found.notes.append(
+            "Files of more than 8 bits: {:g} is black and {:g} is white".format(*read.levels)
+        )
+    return read
 
-    has_split = rows[0].held_out is not None
-    held = torch.tensor([bool(row.held_out) for row in rows])
-    if not has_split:
-        held = at_most(layout.counts(labels) // 5, labels, fixed_rng())
-    counts = layout.counts(labels[~held])
+
+def name_values(
+    found: Listing, attributes: tuple[str, str], bins: int | None
+) -> list[tuple[str, ...]]:
+    """Each attribute's values. The rows get ranges in place of numbers that --bins cuts."""
+    columns, names, is_cut = [], [], False
+    for i, attribute in enumerate(attributes):
+        column = [row.values[i] for row in found.rows]
+        cut = values.in_bins(column, bins) if bins else None
+        column, ordered = cut or (column, tuple(sorted(set(column))))
+        first_at: dict[str, str] = {}
+        for value, row in zip(column, found.rows, strict=True):
+            first_at.setdefault(value, row.where)
+        values.check(attribute, first_at)
+        found.notes += (
+            [f"{attribute} is cut into: {', '.join(ordered)}"]
+            if cut
+            else values.doubts(attribute, ordered)
+        )
+        columns.append(column)
+        names.append(ordered)
+        is_cut |= bool(cut)
+    if bins and not is_cut:
+        raise InputError(
+            f"--bins {bins} cuts neither attribute. It needs more than {bins} values, all numbers. "
+            "--ignore leaves out others, such as NA."
+        )
+    found.rows = [
+        replace(row, values=(a, b)) for row, a, b in zip(found.rows, *columns, strict=True)
+    ]
+    return names
+
+
+def labels_of(rows: list[Row], layout: Layout) -> Labels:
+    x1 = torch.tensor([layout.x1_names.index(row.values[0]) for row in rows])
+    x2 = torch.tensor([layout.x2_names.index(row.values[1]) for row in rows])
+    return Labels(x1, x2, torch.empty(len(rows), 0))
+
+
+def source_of(
+    folder: Path, rows: list[Row], stated: list[bool] | None, how: Reading, digest: str
+) -> str:
+    """A hash that changes when an image, a label or the split does."""
+    held = stated or [None] * len(rows)
+    if how.reader == 1:  # it knew an image by its length alone
+        facts: list = [
+            ((folder / r.file).stat().st_size, r.values, h) for r, h in zip(rows, held, strict=True)
+        ]
+    else:
+        facts = [digest, *((r.values, r.group, h) for r, h in zip(rows, held, strict=True))]
+    return f"folder {hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
+
+
+def divide(
+    found: Listing, layout: Layout, everything: Split, stated: list[bool] | None, how: Reading
+) -> tuple[Tensor, Tensor]:
+    """The rows to train on, and those to hold out."""
+    groups = torch.arange(len(everything))
+    if how.reader > 1:
+        groups = holdout.groups_of(found.rows, everything.images)
+    if n := len(groups) - len(groups.unique()):
+        found.notes.append(
+            f"{n} images are copies of another or share its group, and stay on its side"
+        )
+    held = holdout.a_fifth(layout, everything, groups) if stated is None else torch.tensor(stated)
+    is_seen = held & torch.isin(groups, groups[~held])
+    found.leave_out("held out, but with a copy or group in the training set", int(is_seen.sum()))
+    return (~held).nonzero()[:, 0], (held & ~is_seen).nonzero()[:, 0]
+
+
+def build(choice: Choice) -> Dataset:
+    (attributes, size), folder, how = check_choice(choice), Path(choice.dataset), choice.reading
+    found = listing.read(folder, attributes, how, MAX_MEMORY // (3 * size**2))
+    if choice.swap:
+        attributes = attributes[::-1]
+        found.rows = [replace(row, values=row.values[::-1]) for row in found.rows]
+    if found.rows and not found.problems:  # a wrong column is refused before any image is read
+        name_values(Listing(found.rows), attributes, how.bins)
+    read = read_pixels(folder, found, how, size, choice.data_dir / "cache")
+    names1, names2 = name_values(found, attributes, how.bins)
+    layout = Layout(attributes, names1, names2, (), channels=3, size=size, levels=read.levels)
+    everything = Split(**vars(labels_of(found.rows, layout)), images=read.images)
+
+    stated, notes = holdout.stated(found.rows, by_folders=how.reader > 1)
+    found.notes += notes
+    train, held = divide(found, layout, everything, stated, how)
+    whole = everything[train]
+    counts = layout.counts(whole)
     for name, total in zip(names1 + names2, [*counts.sum(1), *counts.sum(0)], strict=True):
         if total == 0:
-            raise InputError(f"{path}: no {name!r} row has the split train. Move some there.")
-    pairing = counts.argmax(1)
-    limits = None if choice.corr == "natural" else thinned(counts, pairing, choice.corr)
+            raise InputError(
+                f"{found.rows[0].where}: no {name!r} row has the split train. Move some there."
+            )
+    pairing, kept = counts.argmax(1), whole
+    if choice.corr != "natural":
+        rng = torch.Generator().manual_seed(choice.seed)
+        mask = at_most(thinned(counts, pairing, choice.corr), whole, rng)
+        train, kept = train[mask], whole[mask]
 
-    order, n = held.argsort(stable=True), int(counts.sum())  # so both parts are views of one tensor
-    named = {files[i]: f"{path}, row {rows[i].number}: {rows[i].name}" for i in order.tolist()}
-    everything = Split(**vars(labels[order]), images=pictures.read_all(named, size))
-    train = everything[:n]
-    if limits is not None:
-        train = train[at_most(limits, train, torch.Generator().manual_seed(choice.seed))]
+    # --balance evens out what the user has for training: with no split given, the whole folder.
+    have = layout.counts(everything if stated is None and choice.corr == "natural" else kept)
+    layout = replace(layout, pairing=tuple(pairing.tolist()), have=tuple(have.flatten().tolist()))
+    layout = replace(layout, source=source_of(folder, found.rows, stated, how, read.digest))
+    found.notes += [f"Left out: {n} rows {reason}" for reason, n in found.left_out.items()]
+    files = tuple(found.rows[i].file for i in train.tolist())
+    return Dataset(layout, kept, whole, everything[held], files, tuple(found.notes))
 
-    # --balance evens out what the user has for training: without a split column, the whole folder.
-    have = layout.counts(train if has_split or limits is not None else labels).flatten().tolist()
-    listing = [
-        (file.stat().st_size, r.values, r.held_out) for file, r in zip(files, rows, strict=True)
-    ]
-    source = f"folder {hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]}"
-    layout = replace(layout, pairing=tuple(pairing.tolist()), have=tuple(have), source=source)
-    return Dataset(layout, train, oracle_train=everything[:n], held_out=everything[n:])
+
+def read_samples(folder: Path, layout: Layout) -> Split:
+    """A labelled folder, such as --sample writes, with the values and the size of a dataset."""
+    found = listing.read(folder, layout.attributes, Reading(), MAX_MEMORY // (3 * layout.size**2))
+    for row in found.rows:
+        for attribute, value, names in zip(
+            layout.attributes, row.values, (layout.x1_names, layout.x2_names), strict=True
+        ):
+            if value not in names:
+                found.problems.append(
+                    f"{row.where}: the dataset has no {attribute} {value!r}. Check --dataset."
+                )
+    images = read_pixels(folder, found, Reading(), layout.size, None).images
+    return Split(**vars(labels_of(found.rows, layout)), images=images[:, : layout.channels])

@@ -36,6 +36,7 @@ def describe(dataset: Dataset) -> str:
         table.append([name, *map(str, row), layout.x2_names[usual]])
     width = 2 + max(len(cell) for row in table for cell in row)
     lines = [
+        *dataset.notes,
         "Training images by {} (rows) and {} (columns)".format(*layout.attributes),
         *("".join(cell.rjust(width) for cell in row) for row in table),
         f"{majority} majority, {len(train) - majority} minority; {len(dataset.held_out)} held out",

@@ -13,6 +13,7 @@ from data import Dataset, InputError, Layout
 from records.flags import given_settings
 from records.folders import Values, contradiction, name_of, runs_named_by
 from records.formats import Checkpoint, load_checkpoint
+from records.settings import new_dataset
 
 S = TypeVar("S", bound=Any)  # a script's Settings
 Preset = Callable[[str, str], S]  # from the names of a preset and of a dataset
@@ -144,7 +145,7 @@ def to_train(
         steps = theirs.steps1 if "steps2" in after_stage1 else theirs.steps1 + theirs.steps2
         command = replace(command, start=stage_one_of(source, state, steps))
     usual = preset(fixed.get("preset", "small"), fixed.get("dataset", "cmnist"))
-    named = data.settled(asdict(usual) | {"corr": None} | fixed)
+    named = new_dataset(fixed)
     command = replace(command, settings=replace(usual, **fixed | named))
 
     if not out:

@@ -63,7 +63,9 @@ def given_settings(parser: argparse.ArgumentParser, args: argparse.Namespace, ki
             raise InputError(f"--set {assignment}: write KEY=VALUE, with one of {', '.join(keys)}.")
         if hasattr(args, key) and not isinstance(getattr(kind, key), bool):  # its flag checks it
             flag = "--" + key.replace("_", "-")
-            words = [flag, *text.split(",")] if key == "attributes" else [f"{flag}={text}"]
+            words = (
+                [flag, *text.split(",")] if key in ("attributes", "ignore") else [f"{flag}={text}"]
+            )
             value = getattr(parser.parse_args(words), key)
         else:
             value = parse_value(kind, key, text)

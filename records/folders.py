@@ -13,7 +13,17 @@ from records.formats import Checkpoint, load_checkpoint
 
 Values = Mapping[str, Any]  # settings, or some of them
 
-IN_EVERY_NAME = ("method", "model", "dataset", "corr", "attributes", "size", "preset", "seed")
+IN_EVERY_NAME = (
+    "method",
+    "model",
+    "dataset",
+    "corr",
+    "attributes",
+    "size",
+    "preset",
+    "seed",
+    "reader",
+)
 
 
 def name_of(s: Values, changed: Collection[str]) -> Path:
@@ -22,7 +32,7 @@ def name_of(s: Values, changed: Collection[str]) -> Path:
     parts = [s["method"], s["model"], dataset, str(s["corr"]), s["preset"], f"seed{s['seed']}"]
     for key, value in s.items():
         if key in changed and key not in IN_EVERY_NAME:
-            if not re.fullmatch(r"[a-z0-9.+-]{1,20}|True|False", str(value)):  # the user's text
+            if key in ("labels", "file_column", "ignore", "group"):  # the user's text
                 value = hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
             parts.append(f"{key}={value}")
     return Path("runs", "-".join(parts))

@@ -1,10 +1,11 @@
 """The settings that every run has, and how text becomes a value of one."""
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from data import InputError
+from data import InputError, Reading, settled
 
 MAY_BE_ZERO = ("beta", "ema", "palette", "keep", "cycle", "r1")  # any other number is positive
 
@@ -27,11 +28,25 @@ class RunSettings:
     unseen: float | None = None  # the share of rare pairs that training never meets
     preset: str = "small"
     seed: int = 0
+    _: KW_ONLY  # how a folder is read, as in imagesets.base.Reading
+    labels: str | None = None
+    file_column: str | None = None
+    ignore: tuple[str, ...] = ()
+    group: str | None = None
+    bins: int | None = None
+    skip_unreadable: bool = False
+    reader: int = 1
+
+
+def new_dataset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name the images of a new run, from those that were given."""
+    usual = asdict(RunSettings()) | {"corr": None, "reader": Reading.reader}
+    return settled(usual | dict(given))
 
 
 def keys_of(kind: type) -> list[str]:
-    """The settings that --set takes. The script decides the other two."""
-    return [field.name for field in fields(kind) if field.name not in ("method", "model")]
+    """The settings that --set takes. The script decides the others."""
+    return [field.name for field in fields(kind) if field.name not in ("method", "model", "reader")]
 
 
 def parse_value(kind: type, key: str, text: str) -> Any:

@@ -1,5 +1,6 @@
 """Result rows as a report needs them: read, named, and pooled over seeds."""
 
+import hashlib
 import json
 import statistics
 from collections import defaultdict
@@ -23,7 +24,16 @@ NAMES = {
     "chvae": "Causal-cHVAE",
     "causalgan": "CausalGAN",
 }
-NOT_A_CHANGE = ("dataset", "corr", "attributes", "size", "seed", "features")
+NOT_A_CHANGE = (
+    "dataset",
+    "corr",
+    "attributes",
+    "size",
+    "seed",
+    "features",
+    "reader",
+    *data.READ_WITH,
+)
 
 
 class Experiment(NamedTuple):
@@ -58,6 +68,8 @@ def experiment_of(row: Scores) -> Experiment:
     changes = ", ".join(f"{k}={s[k]}" for k in changed)
     # A folder's name is the user's text, and short_name keeps only its letters and digits.
     dataset = data.short_name(s["dataset"], s.get("attributes"), s.get("size"))
+    if reading := [s[key] for key in data.READ_WITH if s[key]]:  # so are these, which a hash hides
+        dataset += "_" + hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:6]
     return Experiment(s["preset"], dataset, str(s["corr"]), s["model"], method, changes)
 
 

@@ -76,7 +76,7 @@ def agreeing(run: Path, s: Any, but: Collection[str]) -> Checkpoint:
     state, defaults = metrics.load_checkpoint(run), asdict(type(s)())
     if getattr(s, "variant", None) == "plus":  # it took no notice of these two
         but = [*but, "lr_res", "batch2"]
-    given = {key: value for key, value in asdict(s).items() if key not in but}
+    given = {key: value for key, value in asdict(s).items() if key not in [*but, "reader"]}
     if difference := contradiction({"settings": state["settings"]}, given, defaults):
         raise InputError(f"{run} has other settings: {difference}. Match them.")
     return state
@@ -96,8 +96,14 @@ def load_stage1(run: Path, s: Any, layout: Layout) -> Checkpoint:
 
 
 def experiment(make_model: Callable[..., Any], s: Any, args: argparse.Namespace) -> None:
-    dataset = for_training(args)
     folder, start = args.out or Script(baselines.FAMILIES[s.model]).default_folder(s), None
+    named = data.settled(vars(args))
+    if "reader" in named:  # a folder is read as it was for the run that is built on
+        runs = [run for run in (folder, args.stage1) if run and (run / "checkpoint.pt").exists()]
+        if runs:
+            named["reader"] = metrics.load_checkpoint(runs[0])["settings"].get("reader", 1)
+        s = replace(s, reader=named["reader"])
+    dataset = data.to_train_on(named, args.data_dir)
     if (folder / "checkpoint.pt").exists():
         start = load_matching(folder, s, dataset.layout)
     elif args.stage1:
@@ -129,7 +135,7 @@ class Script:
         given = {k: v for k, v in vars(args).items() if v is not None and hasattr(usual, k)}
         if args.stage1:
             given.setdefault("steps1", metrics.load_checkpoint(args.stage1)["settings"]["steps1"])
-        return replace(usual, **given | chosen(args))
+        return replace(usual, **given | data.settled(vars(args)))
 
     def default_folder(self, s: Any) -> Path:
         usual, values = self.family.preset(s.preset, s.dataset), asdict(s)

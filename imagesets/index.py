@@ -1,0 +1,77 @@
+"""A folder's files, by every name that a table's cell may give them."""
+
+import os
+import posixpath
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+
+# HEIC is not read, but it is found, so that the message can name it.
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+SUFFIXES_FOUND = (*SUFFIXES, ".heic", ".heif")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES_FOUND)
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def normal(path: str) -> str:
+    """One form for the accents of a Mac and the backslashes of Windows."""
+    return posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/"))
+
+
+def walk(folder: Path) -> list[str]:
+    """The paths within a folder, without what systems hide there."""
+    paths, seen = [], set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in seen:  # a link to a folder that has been walked
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        folders.sort(key=lambda name: (os.path.islink(f"{root}/{name}"), name))  # noqa: B023
+        within = Path(root).relative_to(folder)
+        paths += [(within / name).as_posix() for name in files if not name.startswith(".")]
+    return sorted(paths)
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.paths = folder, walk(folder)
+        self.images = [path for path in self.paths if is_image(path)]
+        self.by_path = {normal(path): path for path in self.paths}
+        self.by_ending: dict[str, list[str]] = defaultdict(list)
+        for path in self.images:
+            parts = normal(path).casefold().split("/")
+            endings = {"/".join(parts[i:]) for i in range(len(parts))}
+            endings |= {without_suffix(ending) for ending in endings}
+            if (stem := without_suffix(parts[-1])).isdecimal():  # a spreadsheet drops leading zeros
+                endings.add(stem.lstrip("0") or "0")
+            for ending in endings:
+                self.by_ending[ending].append(path)
+
+    def relative(self, cell: str, base: str) -> str:
+        """A cell's path from the folder, given the path of the table's folder from there."""
+        cell, root = normal(cell), normal(str(self.folder))
+        if cell.startswith(root + "/"):
+            return cell.removeprefix(root + "/")
+        return normal(posixpath.join(root, base, cell)).removeprefix(root + "/")
+
+    def find(self, cell: str, base: str = ".") -> list[str]:
+        """The files that a cell can mean: by path, else by the end of a path, a name or a stem."""
+        for path in self.relative(cell, base), normal(cell):
+            if path in self.by_path:
+                return [self.by_path[path]]
+        ending = normal(cell).casefold()
+        # A path from above the folder, perhaps on another machine, passes through its name.
+        _, _, within = f"/{ending}".rpartition(f"/{normal(self.folder.name).casefold()}/")
+        beside = self.relative(cell, base).casefold()
+        for key in beside, ending, within:
+            if found := self.by_ending.get(key):
+                return found
+        path = self.relative(cell, base)  # hidden, or behind a second link
+        return [path] if not posixpath.isabs(path) and os.path.isfile(self.folder / path) else []
