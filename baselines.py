@@ -330,7 +330,7 @@ METHODS: dict[str, Any] = {
     "causalgan": CausalGAN,
 }
 OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}  # whose settings they use
-AFTER_TRAINING = ("samples", "features", "sample_steps", "guidance", "save_every")
+AFTER_TRAINING = ("samples", "features", "sample_steps", "guidance", "spread", "save_every")
 
 
 def usual_settings(method: str, model: str, name: str, dataset: str) -> Any:
@@ -353,7 +353,8 @@ def choose(argv: list[str] | None) -> tuple[str | None, str]:
     method = args.method or stored.get("method")
     if method and method not in METHODS:  # ProReGen's own run: reading the command refuses it
         method = "naive"
-    model = OWN_FAMILY.get(method or "", args.model or stored["model"])
+    model = args.model or (stored["model"] if stored["model"] in FAMILIES else "gan")
+    model = OWN_FAMILY.get(method or "", model)
     if args.model not in (None, model):
         raise InputError(f"{method} is a {model}, not a {args.model}. Leave --model out.")
     return method, model
@@ -375,7 +376,9 @@ def read(argv: list[str] | None) -> metrics.Command:
     preset = partial(usual_settings, method, model)
     command = metrics.read_command(parser, argv, preset, (*AFTER_TRAINING, *stage2))
     unused = {*FAMILIES[model].AFTER_STAGE1, "single_stage"} - {*AFTER_TRAINING, *stage2, "steps2"}
-    unused |= {"hidden", "beta"} if method == "chvae" else set()
+    unused |= {"hidden", "beta", "spread", "two_colours"} if method == "chvae" else set()
+    if method in OWN_FAMILY and command.compile and command.device.type == "cuda":
+        print(f"warning: {method}'s step is not captured, so --compile changes nothing.")
     command.refuse(sorted(unused), f"{method} has no use for it.")
     return command
 

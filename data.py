@@ -31,6 +31,7 @@ from imagesets.base import (
     Layout,
     Reading,
     Split,
+    rows_of,
     to_float,
     to_uint8,
 )
@@ -67,7 +68,8 @@ def swapped(dataset: Dataset) -> Dataset:
     was, splits = dataset.layout, (dataset.train, dataset.oracle_train, dataset.held_out)
     layout = replace(was, x1_names=was.x2_names, x2_names=was.x1_names, n_extra=0)
     layout = replace(layout, attributes=was.attributes[::-1])  # value i still goes with value i
-    return Dataset(layout, *(Split(s.x2, s.x1, s.extra[:, :0], s.images) for s in splits))
+    train, oracle_train, held_out = (Split(s.x2, s.x1, s.extra[:, :0], s.images) for s in splits)
+    return Dataset(layout, train, oracle_train, held_out)
 
 
 def without_pairs(dataset: Dataset, share: float, seed: int) -> Dataset:

@@ -62,11 +62,8 @@ PRESETS = {
         preset="paper",
         width=80,
         fold=1,
-        predict="epsilon",
-        favour_middle=False,
-        warm_start=False,
-        steps1=60_000,
-        steps2=6000,
+        steps1=30_000,
+        steps2=4000,
         lr=5e-4,
         lr_res=5e-4,
         sample_steps=100,  # a departure: at T, sampling alone would take the grid two days
@@ -77,17 +74,12 @@ PRESETS = {
 }
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
 AFTER_STAGE1 = (
+    *metrics.AFTER_ANY_STAGE1,
+    "sample_steps",
+    "guidance",
     "inject",
     "warm_start",
     "variant",
-    "steps2",
-    "batch2",
-    "lr_res",
-    "sample_steps",
-    "guidance",
-    "samples",
-    "features",
-    "save_every",
 )
 
 
@@ -161,6 +153,7 @@ class UNet(nn.Module):
         n = (side // 7).bit_length() - 1  # halvings, down to 7 or 8 pixels
         widths = [s.width] + [2 * s.width] * n
         self.widths = [*widths, widths[-1]]  # of what descend returns
+        self.register_buffer("frequencies", torch.logspace(-3, -1, 16), persistent=False)
         self.from_t, self.from_c = nn.Linear(32, n_e), nn.Linear(n_c, n_e, bias=False)
         self.embed = nn.Sequential(nn.SiLU(), nn.Linear(n_e, n_e), nn.SiLU())
         self.position = nn.Parameter(torch.zeros(s.width, side, side))
@@ -173,7 +166,7 @@ class UNet(nn.Module):
         self.up = nn.ModuleList(Block(width, n_e) for width in widths)
 
     def embedding(self, t: Tensor, c: Tensor) -> Tensor:
-        angles = t[:, None] * torch.logspace(-3, -1, 16, device=t.device)
+        angles = t[:, None] * self.get_buffer("frequencies")
         return self.embed(self.from_t(torch.cat([angles.sin(), angles.cos()], 1)) + self.from_c(c))
 
     def descend(self, y_t: Tensor, e: Tensor, injected: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -195,7 +188,7 @@ class UNet(nn.Module):
             if i < len(self.double_):
                 h = self.double_[i](h) + skips[i]
             h = self.up[i](h, e)
-        return self.last(h)  # (B, C, H, W)
+        return self.last(h).float()  # (B, C, H, W)
 
 
 class Backbone(nn.Module):
@@ -255,11 +248,15 @@ class ProReGen(nn.Module):
         return self.res(y_t, t, gamma * keep, features)
 
     def sample(self, x: Labels) -> Tensor:
-        is_minority = residual(self.m, x).any(dim=1)[:, None, None, None]
+        is_rare = residual(self.m, x).any(dim=1)  # where γ = 0, stage I stands alone
+        parts = (self.mjr, data.rows_of(~is_rare)), (self, data.rows_of(is_rare))
 
         def predict(y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
-            usual = self.mjr.predict(y_t, t, x, keep)  # where γ = 0, stage I stands alone
-            return torch.where(is_minority, self.predict(y_t, t, x, keep), usual)
+            out = torch.empty_like(y_t)
+            for net, rows in parts:
+                if len(rows):
+                    out[rows] = net.predict(y_t[rows], t, x[rows], keep[rows])
+            return out
 
         return reverse_process(predict, x, self.layout, self.s)
 
@@ -319,13 +316,14 @@ def adam(net: nn.Module) -> Adam:
 def schedule(i: int, steps: int) -> float:
     """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
     warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
-    return min(warming, 1, falling)
+    return min(warming, 1.0, falling)
 
 
 def step(
     model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
 ) -> dict[str, Tensor]:
-    loss = denoising_loss(model, batch, s)
+    with metrics.half_precision(batch.x1.device):
+        loss = denoising_loss(model, batch, s)
     optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
     loss.backward()
@@ -389,9 +387,10 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
     keep = torch.ones(len(x), 1, dtype=torch.bool, device=x.x1.device)
 
     def denoise(y_t: Tensor, t: Tensor) -> Tensor:
-        out = net(y_t, t, x, keep)
-        if s.guidance != 1:  # go further in the direction in which the labels move the prediction
-            out = torch.lerp(net(y_t, t, x, ~keep), out, s.guidance)
+        with metrics.half_precision(keep.device):
+            out = net(y_t, t, x, keep)
+            if s.guidance != 1:  # go further in the direction in which the labels move it
+                out = torch.lerp(net(y_t, t, x, ~keep), out, s.guidance)
         return clean_image(out, y_t, t, s).clamp(-1, 1)
 
     y_T = torch.randn(len(x), layout.channels, layout.size, layout.size, device=keep.device)

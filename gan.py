@@ -14,8 +14,9 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -58,58 +59,68 @@ class Settings(metrics.RunSettings):
     # For beyond/plus.py:
     variant: str = "paper"
     lr_critic: float = 2e-3
+    # Our recipe, which the presets turn on:
+    relativistic: bool = False  # a departure: D compares ŷ with a real y of the same labels
+    mismatch: bool = False  # a departure: to D_res, a real y under another x2 is a fake too
+    two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
+    padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
 
 
+SMALL = Settings(
+    batch1=32,  # when time is short, many small batches get further than a few large ones
+    batch2=8,
+    steps2=1600,
+    lr_g=2e-3,
+    lr_d=1e-3,
+    ema=0.99,
+    additive=True,
+    relativistic=True,
+    mismatch=True,
+    two_colours=True,
+    padding="replicate",
+)
 PRESETS = {
-    "demo": Settings(  # when time is short, many small batches get further than a few large ones
-        preset="demo",
-        width_g=16,
-        width_d=16,
-        steps1=2000,
-        steps2=1500,
-        batch1=32,
-        batch2=8,
-        lr_g=2e-3,
-        lr_d=1e-3,
-        lr_res=4e-4,
-        samples=2000,
+    "demo": replace(
+        SMALL, preset="demo", width_g=16, width_d=16, steps1=2000, steps2=1200, samples=2000
     ),
-    "small": Settings(),
-    "paper": Settings(  # Table 11's sizes, Table 13's batch and section 5's evaluation
+    "small": SMALL,
+    "paper": replace(  # Table 11's sizes, Table 13's batch and section 5's evaluation
+        SMALL,
         preset="paper",
         latent=144,
         width_g=128,
         width_d=64,
-        steps1=30_000,
-        steps2=2000,
+        steps1=15_000,
+        batch2=32,
+        lr_g=1e-3,
+        lr_d=5e-4,
         samples=25_000,
         features="inception",
         save_every=500,
     ),
 }
-HEADS: dict[str, Literal[7, 9, 10]] = {"mnistcorr": 9, "ccifar": 10, "celeba": 10}
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
 AFTER_STAGE1 = (
+    *metrics.AFTER_ANY_STAGE1,
     "head",
     "head_blocks",
     "additive",
+    "padding",
+    "mismatch",
     "m_error",
     "variant",
     "lr_critic",
-    "lr_res",
-    "steps2",
-    "batch2",
-    "samples",
-    "features",
-    "save_every",
 )
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """A preset, with the heads that appendix D gives this dataset."""
-    s = replace(PRESETS[name], head=HEADS.get(dataset, 7))
-    if s.head != 7 and name != "paper":  # the larger heads cost a CPU several times as much
-        s = replace(s, steps2=s.steps2 // 2)
+    """A preset, with the heads and the form that appendix D gives this dataset."""
+    s = PRESETS[name]
+    if dataset == "mnistcorr":  # grey, and its only other x2 has γ = 0, which gives a mismatch away
+        return replace(s, head=9, two_colours=False, mismatch=False)
+    if dataset != "cmnist":  # photos
+        head: Literal[7, 10] = 10 if dataset in ("ccifar", "celeba") else 7
+        return replace(s, head=head, two_colours=False, additive=False)
     return s
 
 
@@ -147,7 +158,8 @@ class Generator(nn.Module):
     def __init__(self, layout: Layout, s: Settings, n_c: int) -> None:
         super().__init__()
         n = doublings(layout.size)
-        widths = [s.width_g * 2**i for i in reversed(range(n))] + [layout.channels]
+        widths = [s.width_g * 2**i for i in reversed(range(n))]
+        widths.append(1 if s.two_colours else layout.channels)
         side = layout.size // 2**n
         first = (widths[0], side, side)
         self.layers = nn.Sequential(nn.Linear(s.latent + n_c, math.prod(first)))
@@ -155,9 +167,19 @@ class Generator(nn.Module):
         for c_in, c_out in pairwise(widths):
             self.layers.extend([nn.BatchNorm2d(c_in), nn.ReLU()])
             self.layers.append(nn.ConvTranspose2d(c_in, c_out, 4, 2, 1))
+        self.colours = nn.Linear(n_c + s.width_g, 2 * layout.channels) if s.two_colours else None
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
-        return self.layers(torch.cat([z, c], dim=1)).tanh()  # (B, C, H, W)
+        *body, last = self.layers
+        h = torch.cat([z, c], dim=1)
+        for layer in body:
+            h = layer(h)
+        if self.colours is None:
+            return last(h).tanh()  # (B, C, H, W)
+        # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
+        colours = self.colours(torch.cat([4 * c, h.mean((2, 3))], dim=1)).tanh()
+        ground, figure = colours[:, :, None, None].chunk(2, dim=1)  # each (B, C, 1, 1)
+        return torch.lerp(ground, figure, last(h).sigmoid())
 
 
 class Discriminator(nn.Module):
@@ -202,7 +224,7 @@ class Backbone(GAN):
     def __init__(self, layout: Layout, s: Settings, c: Condition, n_c: int) -> None:
         G, D = Generator(layout, s, n_c), Discriminator(layout, s, n_c)
         super().__init__(G, D, s.lr_g, s.lr_d, beta1=0.0)
-        self.c, self.latent = c, s.latent
+        self.layout, self.s, self.c, self.latent = layout, s, c, s.latent
 
     def z(self, x: Labels) -> Tensor:
         return torch.randn(len(x), self.latent, device=x.x1.device)
@@ -221,29 +243,31 @@ class Backbone(GAN):
 # Stage II networks
 
 
-def head_block(c_in: int, c_out: int, table: int) -> nn.Sequential:
-    block = nn.Sequential(nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(8, c_out), nn.ReLU())
+def head_block(conv: Callable[..., nn.Module], c_in: int, c_out: int, table: int) -> nn.Sequential:
+    block = nn.Sequential(conv(c_in, c_out), nn.GroupNorm(8, c_out), nn.ReLU())
     if table != 7:
-        block.extend([nn.Conv2d(c_out, c_out, 3, 1, 1), nn.GroupNorm(8, c_out)])
+        block.extend([conv(c_out, c_out), nn.GroupNorm(8, c_out)])
     return block
 
 
 class Head(nn.Module):
     """Tables 7, 9 and 10: an image and γ in, an image of the same size out."""
 
-    def __init__(self, layout: Layout, table: int, widths: tuple[int, ...]) -> None:
+    def __init__(
+        self, layout: Layout, table: int, widths: tuple[int, ...], padding: Any = "zeros"
+    ) -> None:
         super().__init__()
         self.layout, self.table = layout, table
         self.blocks, self.skips = nn.ModuleList(), nn.ModuleList()
+        conv = partial(nn.Conv2d, kernel_size=3, padding=1, padding_mode=padding)
         for i, (c_in, c_out) in enumerate(pairwise([layout.channels, *widths])):
             if table == 10:  # residual blocks, each of which is given γ and x1
-                self.blocks.append(head_block(c_in + layout.n2 + layout.n1, c_out, table))
+                self.blocks.append(head_block(conv, c_in + layout.n2 + layout.n1, c_out, table))
                 self.skips.append(nn.Conv2d(c_in, c_out, 1))
-            elif i == 0:  # a chain, whose first block is given γ
-                self.blocks.append(head_block(c_in + layout.n2, c_out, table))
-            else:
-                self.blocks.append(head_block(c_in, c_out, table))
-        self.last = nn.Conv2d(widths[-1], layout.channels, 3, 1, 1)
+            else:  # a chain, whose first block is given γ
+                n_c = layout.n2 if i == 0 else 0
+                self.blocks.append(head_block(conv, c_in + n_c, c_out, table))
+        self.last = conv(widths[-1], layout.channels)
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         c = gamma
@@ -261,6 +285,12 @@ class Head(nn.Module):
         return self.last(h).tanh()
 
 
+def within_range(y: Tensor) -> Tensor:
+    """Ours: a clamp that lets a tenth of the gradient through, so that a pixel can come back."""
+    leaky = torch.lerp(y.clamp(-1, 1), y, 0.1)
+    return leaky + (y.clamp(-1, 1) - leaky).detach()
+
+
 class ProReGen(nn.Module):
     """The backbone with a head on each of its networks. It is used as the backbone is."""
 
@@ -272,18 +302,22 @@ class ProReGen(nn.Module):
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
         widths = (64, 32)[: s.head_blocks]
-        G_res, D_res = Head(layout, s.head, widths), Head(layout, s.head, widths[::-1])
+        G_res = Head(layout, s.head, widths, s.padding)
+        D_res = Head(layout, s.head, widths[::-1])
         # Ours: D_res starts quiet. D_mjr gives huge scores to noise, and their gradients swamp it.
         D_res.last.weight.detach().mul_(0.1)
+        if s.additive:  # and G_res starts from the backbone's image
+            for weight in G_res.last.parameters():
+                weight.detach().mul_(0.1)
         self.res = GAN(G_res, D_res, s.lr_res, s.lr_res, beta1=0.5)
 
     def gamma(self, x: Labels) -> Tensor:
         return residual(self.m, x)
 
     def convert(self, G_res: nn.Module, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        """Eq. 6. Departure: G_res takes the backbone's image after its tanh, not before."""
+        """Eq. 6. Departure: G_res takes the backbone's finished image, not its last logits."""
         out = G_res(y_mjr, gamma, x)
-        return (y_mjr + 2 * out).clamp(-1, 1) if self.s.additive else out
+        return within_range(y_mjr + 2 * out) if self.s.additive else out  # ±2: black to white
 
     def generate(self, x: Labels) -> Tensor:
         return self.convert(self.res.G, self.mjr.sample(x), self.gamma(x), x)
@@ -312,6 +346,14 @@ def generator_loss(fake: Tensor) -> Tensor:
     return F.softplus(-fake).mean()
 
 
+def relativistic_loss(favoured: Tensor, other: Tensor) -> Tensor:
+    """Departure (Jolicoeur-Martineau, 2018): a score need only beat its partner's.
+
+    Partners have the same labels, so the frozen D_mjr's offset for each label cancels.
+    """
+    return F.softplus(other - favoured).mean()
+
+
 # ------------------------------------------------------------------------------------------------
 # Training
 
@@ -326,18 +368,32 @@ def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
 
 def falling(i: int, steps: int) -> float:
     """Ours: a factor for the rates, which falls to zero over the second half of a stage."""
-    return min(1, 2 * (1 - i / steps))
+    return min(1.0, 2 * (1 - i / steps))
 
 
 def step(
-    model: Backbone | ProReGen, batch: Split, opt_g: Adam, opt_d: Adam, lr_g: float, lr_d: float
+    model: Backbone | ProReGen,
+    batch: Split,
+    opt_g: Adam,
+    opt_d: Adam,
+    lr_g: float,
+    lr_d: float,
+    mismatch: bool = False,
 ) -> dict[str, Tensor]:
     """One update of D, and then one of G."""
-    D = model.discriminate
+    D, is_relativistic = model.discriminate, model.s.relativistic
     y, y_hat = data.to_float(batch.images), model.generate(batch)
-    loss_d = discriminator_loss(D(y, batch), D(y_hat.detach(), batch))
+
+    real, fake = D(y, batch), D(y_hat.detach(), batch)
+    loss_d = relativistic_loss(real, fake) if is_relativistic else discriminator_loss(real, fake)
+    if mismatch:  # Reed et al. (2016). Else D_res knows its few images by heart, and ignores x2.
+        n2 = model.layout.n2
+        other = (batch.x2 + torch.randint(1, n2, batch.x2.shape, device=y.device)) % n2
+        loss_d = loss_d + relativistic_loss(real, D(y, replace(batch, x2=other)))
     descend(opt_d, loss_d, lr_d)
-    loss_g = generator_loss(D(y_hat, batch))
+
+    fake = D(y_hat, batch)
+    loss_g = relativistic_loss(fake, real.detach()) if is_relativistic else generator_loss(fake)
     descend(opt_g, loss_g, lr_g)
     return {"loss_g": loss_g, "loss_d": loss_d}
 
@@ -362,7 +418,7 @@ def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metric
     opt_g, opt_d = model.res.optimisers()
     for i in run.steps("II", s.steps2, opt_g, opt_d):
         batch = minority.draw(s.batch2)
-        run.log(learn(model, batch, opt_g, opt_d, s.lr_res, s.lr_res))
+        run.log(learn(model, batch, opt_g, opt_d, s.lr_res, s.lr_res, s.mismatch))
         model.res.update_average(i, s.ema)
 
 
@@ -377,7 +433,7 @@ def flags() -> argparse.ArgumentParser:
     add("--single-stage", action="store_const", const=True, help="train all at once (Table 1)")
     add("--m-error", type=data.parse_share, help="make this share of γ wrong (Table 12)")
     add("--head-blocks", type=int, choices=(1, 2), help="default: 2 (Table 14)")
-    add("--additive", action="store_const", const=True, help="add the head's output to the image")
+    add("--additive", action=argparse.BooleanOptionalAction, help="add the head's output to y_mjr")
     return parser
 
 

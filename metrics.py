@@ -20,8 +20,8 @@ from torch import Tensor
 
 import data
 from data import InputError, exit_on_error
-from records.command import Command, read_command
-from records.devices import parse_device
+from records.command import AFTER_ANY_STAGE1, Command, read_command
+from records.devices import half_precision, parse_device
 from records.flags import add_arguments, add_diffusion_arguments, command_line
 from records.folders import contradiction
 from records.formats import FORMAT, load_checkpoint, load_results, save_results

@@ -1,80 +1,115 @@
 #!/usr/bin/env bash
 # bash run_all.sh demo    train naive and ProReGen on the bundled digits, and draw them side by side
 # bash run_all.sh test    run the tests; further arguments go to pytest
-# bash run_all.sh         run the grid below; a rerun skips finished runs and resumes the rest
+# bash run_all.sh check   is this machine ready for the grid, and how long will it take?
+# bash run_all.sh         check, then run the grid; a rerun skips finished runs and resumes the rest
 # bash run_all.sh list    print its commands, one a line. `list 1` to `list 3` print one wave each.
 #
 # These narrow the grid:  DATASET="cmnist ccifar"  FAMILY=gan  SEEDS="0 1"  PRESET=small
-# JOBS=4 runs four at once, and PYTHON names the python that makes .venv.
+# JOBS=4 runs four at once. PYTHON names the python that makes .venv, and OWN_PYTHON one that has
+# the packages already, in which case nothing is installed. Written for bash 3.2 and BSD tools too.
 set -euo pipefail
 cd "$(dirname "$0")"
 python=.venv/bin/python
+[[ ${OSTYPE:-} != msys* && ${OSTYPE:-} != cygwin* ]] || python=.venv/Scripts/python
+python=${OWN_PYTHON:-$python}
 # Or glibc hands a step's memory back to the system, and the next step has to fault it in again.
-export MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
+# Before 2.35 it takes no larger threshold.
+export MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1000000000
 
-grid() {
-  local five="0.95 0.98 0.99 0.995 balanced"
+five="0.95 0.98 0.99 0.995 balanced"
+
+the_papers() {
   #   dataset   family strengths           what runs at each
   row cmnist    vae    "$five"             paper naive reweight chvae           # Figure 2
-  row cmnist    gan    "$five"             paper naive reweight plus
-  row cmnist    ddpm   "$five"             paper naive reweight plus
+  row cmnist    gan    "$five"             paper naive reweight
+  row cmnist    ddpm   "$five"             paper naive reweight
+  row cmnist    gan    0.95                fid single-stage heads swap          # Tables 1, 12, 14
   row mnistcorr vae    "$five"             paper naive reweight chvae           # Figure 3
-  row mnistcorr gan    "$five"             paper naive reweight causalgan plus
-  row ccifar    gan    "0.7 0.8 balanced"  paper naive reweight plus            # Figure 4
+  row mnistcorr gan    "$five"             paper naive reweight causalgan
+  row ccifar    gan    "0.7 0.8 balanced"  paper naive reweight                 # Figure 4
   row ccifar    ddpm   "0.9 0.99 balanced" paper naive reweight
   row celeba    ddpm   "natural 0.99"      paper naive reweight                 # Figure 5
-  row cmnist    gan    0.95                fid single-stage heads swap          # Tables 1, 12, 14
-  row cmnist    gan    0.99                unseen                               # the rest are ours
+}
+
+our_own() {
+  row cmnist    gan    "$five"             plus
+  row cmnist    ddpm   "$five"             plus
+  row cmnist    gan    0.95                swap-plus
+  row cmnist    gan    0.99                unseen
   row cmnist    gan    0.995               longer downstream
-  row cmnist    ddpm   0.99                no-inject guidance
+  row cmnist    ddpm   0.99                no-inject fresh guidance
+  row cmnist    edit   0.995               edit
+  row mnistcorr gan    "$five"             plus
+  row mnistcorr edit   0.99                edit
+  row ccifar    gan    "0.7 0.8 balanced"  plus
+  row ccifar    edit   "0.8 0.99"          edit
 }
 
 # The commands for one name in the grid. Each starts with its wave, and needs only earlier waves.
 commands() {
   local name=$1 dataset=$2 family=$3 corr=$4 seed=$5
-  local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed"
+  local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed$compile"
+  local python=$quoted_python
   local folder=$family-$dataset-$corr-$preset-seed$seed
   local ours="$python $family.py $flags" run=runs/proregen-$folder
   local baseline="$python baselines.py --method"
   case $name in
     paper) echo "1 $ours" ;;
     naive | reweight) echo "1 $baseline $name --model $family $flags" ;;
-    causalgan) echo "1 $baseline $name $flags" ;;
+    causalgan) echo "1 $baseline $name ${flags% --compile}" ;;
     chvae) # before its fine-tuning, and after it
-      echo "1 $baseline $name $flags --steps2 0"
-      echo "2 $baseline $name $flags --stage1 runs/chvae-$folder-steps2=0" ;;
+      echo "1 $baseline $name ${flags% --compile} --steps2 0"
+      echo "2 $baseline $name ${flags% --compile} --stage1 runs/chvae-$folder-steps2=0" ;;
     plus) echo "2 $ours --variant plus --stage1 $run" ;;
     fid) # the paper preset has it already
       [[ $preset == paper ]] ||
         echo "2 test -f $run/results-inception.json || $python metrics.py $run --features inception" ;;
     single-stage) echo "1 $ours --single-stage" ;;
     heads)
-      for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --additive; do
+      for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
         echo "2 $ours $flag --stage1 $run"
       done ;;
-    swap)
-      echo "1 $ours --swap"
-      echo "2 $ours --swap --variant plus --stage1 $run-swap=True" ;;
+    swap) echo "1 $ours --swap" ;;
+    swap-plus) echo "2 $ours --swap --variant plus --stage1 $run-swap=True" ;;
+    edit) echo "1 $python -m beyond.edit $flags" ;;
     unseen) echo "1 $ours --unseen 0.3 --variant plus" ;;
     longer) echo "2 $ours --variant plus --steps2 4500 --stage1 $run" ;;
     downstream)
       run+=-variant=plus
       echo "3 test -f $run/downstream.json || $python -m tools.downstream $run" ;;
     no-inject) echo "2 $ours --no-inject --stage1 $run" ;;
+    fresh) # a new second U-Net, as the paper has it, with and without stage I's features
+      echo "2 $ours --set warm_start=false --stage1 $run"
+      echo "2 $ours --set warm_start=false --no-inject --stage1 $run" ;;
     guidance) echo "2 $baseline naive --model ddpm $flags --guidance 2 --stage1 runs/naive-$folder" ;;
   esac
 }
 
 row() {
-  [[ " ${datasets[*]} " == *" $1 "* && " ${families[*]} " == *" $2 "* ]] || return 0
+  [[ $1 == "$dataset" && " ${families[*]} " == *" $2 "* ]] || return 0
   for corr in $3; do for name in "${@:4}"; do
     commands "$name" "$1" "$2" "$corr" "$seed"
   done; done
 }
 
-# The commands of wave $1, or of all three in order.
+# The grid comes in parts that each complete a figure for one seed, and the paper's come first.
+each_part() {
+  local list seed dataset
+  for list in the_papers our_own; do for seed in "${seeds[@]}"; do
+    for dataset in cmnist mnistcorr ccifar celeba; do
+      [[ " ${datasets[*]} " != *" $dataset "* ]] || "$@"
+    done
+  done; done
+}
+
+# The current part's commands of wave $1, or of all three in order.
+part() {
+  $list | sort -s -k1,1 | sed -n "s/^${1:-.} //p"
+}
+
 experiments() {
-  for seed in "${seeds[@]}"; do grid; done | sort -s -k1,1 | sed -n "s/^${1:-.} //p"
+  each_part part "${1:-}"
 }
 
 fail() {
@@ -84,6 +119,11 @@ fail() {
 
 # The copy of pyproject.toml is made last, so an install that was cut short is done again.
 set_up() {
+  if [[ ${OWN_PYTHON:-} ]]; then
+    "$python" -c 'import torch, torchvision, scipy, matplotlib' ||
+      fail "$python lacks a package. Run: $python -m pip install --editable '.[test,report]'"
+    return
+  fi
   cmp -s pyproject.toml .venv/installed.toml && return
   local base=${PYTHON:-python3}
   "$base" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
@@ -107,67 +147,91 @@ choose() {
 
 read_choices() {
   choose datasets DATASET "cmnist mnistcorr ccifar celeba" "cmnist|mnistcorr|ccifar|celeba"
-  choose families FAMILY "vae gan ddpm" "vae|gan|ddpm"
+  choose families FAMILY "vae gan ddpm edit" "vae|gan|ddpm|edit"
   choose seeds SEEDS "0 1 2" "0|[1-9][0-9]{0,8}"
   [[ ${JOBS:=1} =~ ^[1-9][0-9]{0,2}$ ]] || fail "JOBS is $JOBS. Use a whole number from 1 to 999."
-  [[ ${preset:=${PRESET:-}} =~ ^(demo|small|paper|)$ ]] ||
+  [[ ${preset:=${PRESET:-}} =~ ^(demo|small|paper)?$ ]] ||
     fail "PRESET is $preset. Use demo, small or paper."
   [[ $(experiments) ]] || fail "the grid has no ${families[*]} run on ${datasets[*]}. Widen FAMILY."
   set_up
-  if [[ $preset ]]; then
-    echo "Using the $preset preset."
-  elif $python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then
-    preset=paper && echo "Found a CUDA device. Using the paper preset."
-  else
-    preset=small && echo "Found no CUDA device. Using the small preset."
-  fi
+  [[ $preset ]] || preset=$("$python" -m tools.check --find-preset | tr -d '\r')
+  echo "Using the $preset preset."
 }
 
-run_grid() {
-  local celeba=${PROREGEN_DATA:-$HOME/.cache/proregen}/celeba skipped="" total
+skip_missing_celeba() {
+  local celeba=${PROREGEN_DATA:-$HOME/.cache/proregen}/celeba
   if [[ ${datasets[*]} == *celeba* && ${families[*]} == *ddpm* && ! -d ${celeba/#\~/$HOME} ]]; then
     skipped="Skipped CelebA: $celeba is missing. See docs/datasets.md."
     datasets=("${datasets[@]/celeba/}") && echo "$skipped"
   fi
-  total=$(experiments | grep -c .) || return 0
+}
+
+# A failed capture can spoil its process, so it is tried in one of its own.
+check() {
+  if "$python" -m tools.check --preset "$preset" --capture >/dev/null 2>&1; then
+    compile=" --compile" && echo "Captured steps match eager ones, so the grid uses --compile."
+  else
+    echo "The grid takes eager steps. For the reason, run: $python -m tools.check --capture"
+  fi
+  experiments | "$python" -m tools.check --preset "$preset"
+}
+
+run_part() {
+  local wave lines
+  [[ $(part) ]] || return 0
+  for wave in 1 2 3; do
+    lines=$(part $wave)
+    [[ -z $lines ]] || tr '\n' '\0' <<<"$lines" |
+      xargs -0 -n1 -P "$JOBS" bash -c 'echo "+ $2"; bash -c "$2" || echo "$2" >>"$1"' - "$failed"
+  done
+  "$python" -m tools.report runs || true # so that whoever stops early has figures
+}
+
+run_grid() {
+  local total tool
+  total=$(experiments | grep -c .)
   echo "$total runs lie ahead, $JOBS at a time. Those that have finished are skipped."
   failed=$(mktemp) && trap 'rm -f "$failed"' EXIT
-  # Left alone, every job would start a thread on every core.
-  ((JOBS == 1)) || export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
-  for wave in 1 2 3; do
-    experiments $wave | tr '\n' '\0' |
-      xargs -0 -r -n1 -P "$JOBS" bash -c 'echo "+ $2"; bash -c "$2" || echo "$2" >>"$1"' - "$failed"
-  done
+  (
+    # Left alone, every job would start a thread on every core.
+    ((JOBS == 1)) || export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+    each_part run_part
+  )
   # The benchmark needs the machine to itself, and a narrowed grid does without it.
   if [[ -z ${DATASET:-}${FAMILY:-} ]]; then
-    $python -m tools.bench --preset "$preset" || echo "$python -m tools.bench" >>"$failed"
+    "$python" -m tools.bench --preset "$preset" || echo "$python -m tools.bench" >>"$failed"
   fi
-  $python -m tools.report runs || echo "$python -m tools.report runs" >>"$failed"
+  for tool in report claims; do
+    "$python" -m tools.$tool runs || echo "$python -m tools.$tool runs" >>"$failed"
+  done
   echo "Went through $total runs. Commands that failed: $(grep -c . "$failed"). $skipped"
   cat "$failed"
   [[ ! -s $failed ]]
 }
 
-preset=""
+preset="" compile="" skipped="" quoted_python=$(printf %q "$python")
 case ${1:-all} in
   demo)
     set_up
-    $python gan.py --preset demo --corr 0.95
-    $python baselines.py --method naive --model gan --preset demo --corr 0.95
-    $python -m tools.compare runs/{naive,proregen}-gan-cmnist-0.95-demo-seed0 --out runs/demo.png
+    "$python" gan.py --preset demo --corr 0.95
+    "$python" baselines.py --method naive --model gan --preset demo --corr 0.95
+    "$python" -m tools.compare runs/{naive,proregen}-gan-cmnist-0.95-demo-seed0 --out runs/demo.png
     ;;
   test)
     set_up
-    $python -m pytest "${@:2}"
+    shift && "$python" -m pytest ${1+"$@"}
     ;;
   list)
     [[ ${2:-} =~ ^[123]?$ ]] || fail "there is no wave $2. Use 1, 2 or 3, or none for all."
     read_choices >&2 # so that standard output holds nothing but commands
     experiments "${2:-}"
     ;;
-  all)
+  check | all)
     read_choices
-    run_grid
+    skip_missing_celeba
+    [[ $(experiments) ]] || exit 0
+    check
+    [[ ${1:-} == check ]] || run_grid
     ;;
-  *) fail "unknown command $1. Use demo, test or list, or none to run every experiment." ;;
+  *) fail "unknown command $1. Use demo, test, check or list, or none to run every experiment." ;;
 esac

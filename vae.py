@@ -13,8 +13,9 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -48,17 +49,33 @@ class Settings(metrics.RunSettings):
     samples: int = 10_000
     features: str = "oracle"
     save_every: int = 100  # steps
+    additive: bool = False  # the head's output is added to the backbone's image
+    # Our recipe, which the presets turn on:
+    spread: float = 1.0  # a departure: samples draw z this much nearer to the prior's centre
+    two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
+    padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
 
 
+SMALL = Settings(
+    beta=0.3,  # at 1, dark digits are blurred, and so come out too dim in every other colour
+    spread=0.7,
+    steps1=4000,
+    steps2=2400,
+    batch2=8,
+    lr_res=3e-3,
+    additive=True,
+    two_colours=True,
+    padding="replicate",
+)
 PRESETS = {
-    "demo": Settings(preset="demo", width=16, steps1=1500, steps2=600, samples=2000),
-    "small": Settings(),
-    "paper": Settings(  # Table 11's sizes, Table 13's batch and section 5's evaluation
+    "demo": replace(SMALL, preset="demo", width=16, steps1=1500, steps2=1000, samples=2000),
+    "small": SMALL,
+    "paper": replace(  # Table 11's sizes, Table 13's batch and section 5's evaluation
+        SMALL,
         preset="paper",
         width=128,
         hidden=600,
-        steps1=30_000,
-        steps2=3000,
+        steps1=15_000,
         batch1=32,
         batch2=32,
         lr=5e-4,
@@ -67,16 +84,18 @@ PRESETS = {
         save_every=500,
     ),
 }
-HEADS: dict[str, Literal[7, 8, 10]] = {"mnistcorr": 8, "ccifar": 10, "celeba": 10}
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
-AFTER_STAGE1 = ("head", "steps2", "batch2", "lr_res", "samples", "features", "save_every")
+AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, "head", "additive", "padding", "spread")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """A preset, with the heads that appendix D gives this dataset."""
-    s = replace(PRESETS[name], head=HEADS.get(dataset, 7))
-    if s.head != 7 and name != "paper":  # the larger heads cost a CPU several times as much
-        s = replace(s, steps2=s.steps2 // 2)
+    """A preset, with the heads and the form that appendix D gives this dataset."""
+    s = PRESETS[name]
+    if dataset == "mnistcorr":  # grey
+        return replace(s, head=8, two_colours=False)
+    if dataset != "cmnist":  # photos
+        head: Literal[7, 10] = 10 if dataset in ("ccifar", "celeba") else 7
+        return replace(s, head=head, two_colours=False, additive=False)
     return s
 
 
@@ -114,7 +133,8 @@ class Decoder(nn.Module):
     def __init__(self, layout: Layout, s: Settings, n_c: int) -> None:
         super().__init__()
         n = doublings(layout.size)
-        widths = [s.width * 2**i for i in reversed(range(n))] + [layout.channels]
+        widths = [s.width * 2**i for i in reversed(range(n))]
+        widths.append(1 if s.two_colours else layout.channels)
         side = layout.size // 2**n
         first = (widths[0], side, side)
         # A hidden layer mixes z with c, so that z can mean one style in every class.
@@ -123,9 +143,19 @@ class Decoder(nn.Module):
         for c_in, c_out in pairwise(widths):
             self.layers.extend([nn.BatchNorm2d(c_in), nn.ReLU()])
             self.layers.append(nn.ConvTranspose2d(c_in, c_out, 4, 2, 1))
+        self.colours = nn.Linear(n_c + s.width, 2 * layout.channels) if s.two_colours else None
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
-        return self.layers(torch.cat([z, c], dim=1)).tanh()  # (B, C, H, W)
+        *body, last = self.layers
+        h = torch.cat([z, c], dim=1)
+        for layer in body:
+            h = layer(h)
+        if self.colours is None:
+            return last(h).tanh()  # (B, C, H, W)
+        # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
+        colours = self.colours(torch.cat([4 * c, h.mean((2, 3))], dim=1)).tanh()
+        ground, figure = colours[:, :, None, None].chunk(2, dim=1)  # each (B, C, 1, 1)
+        return torch.lerp(ground, figure, last(h).sigmoid())
 
 
 class Encoder(nn.Module):
@@ -158,7 +188,7 @@ class Backbone(VAE):
 
     def __init__(self, layout: Layout, s: Settings, c: Condition, n_c: int) -> None:
         super().__init__(Decoder(layout, s, n_c), Encoder(layout, s, n_c), s.lr)
-        self.c, self.latent = c, s.latent
+        self.c, self.latent, self.spread = c, s.latent, s.spread
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
         return self.G(z, self.c(x))
@@ -168,40 +198,47 @@ class Backbone(VAE):
 
     def sample(self, x: Labels) -> Tensor:
         """From the prior: no image is encoded to make a sample."""
-        return self.decode(torch.randn(len(x), self.latent, device=x.x1.device), x)
+        z = torch.randn(len(x), self.latent, device=x.x1.device)
+        return self.decode(self.spread * z, x)
 
 
 # ------------------------------------------------------------------------------------------------
 # Stage II networks
 
 
-def head_block(c_in: int, c_out: int, table: int, is_first: bool = False) -> nn.Sequential:
-    block = nn.Sequential(nn.Conv2d(c_in, c_out, 3, 1, 1))
+def head_block(
+    conv: Callable[..., nn.Module], c_in: int, c_out: int, table: int, is_first: bool
+) -> nn.Sequential:
+    block = nn.Sequential(conv(c_in, c_out))
     if table != 8:
         block.extend([nn.GroupNorm(8, c_out), nn.ReLU()])
     if table == 8 and not is_first:
-        block.extend([nn.ReLU(), nn.Conv2d(c_out, c_out, 3, 1, 1)])
+        block.extend([nn.ReLU(), conv(c_out, c_out)])
     if table == 10:
-        block.extend([nn.Conv2d(c_out, c_out, 3, 1, 1), nn.GroupNorm(8, c_out)])
+        block.extend([conv(c_out, c_out), nn.GroupNorm(8, c_out)])
     return block
 
 
 class Head(nn.Module):
     """Tables 7, 8 and 10: an image and γ in, an image of the same size out."""
 
-    def __init__(self, layout: Layout, table: int, widths: tuple[int, ...]) -> None:
+    def __init__(
+        self, layout: Layout, table: int, widths: tuple[int, ...], padding: Any = "zeros"
+    ) -> None:
         super().__init__()
         self.layout, self.table = layout, table
         self.blocks, self.skips = nn.ModuleList(), nn.ModuleList()
+        conv = partial(nn.Conv2d, kernel_size=3, padding=1, padding_mode=padding)
         for i, (c_in, c_out) in enumerate(pairwise([layout.channels, *widths])):
             if table == 10:  # residual blocks, each of which is given γ and x1
-                self.blocks.append(head_block(c_in + layout.n2 + layout.n1, c_out, table))
+                self.blocks.append(
+                    head_block(conv, c_in + layout.n2 + layout.n1, c_out, table, i == 0)
+                )
                 self.skips.append(nn.Conv2d(c_in, c_out, 1))
-            elif i == 0:  # a chain, whose first block is given γ
-                self.blocks.append(head_block(c_in + layout.n2, c_out, table, is_first=True))
-            else:
-                self.blocks.append(head_block(c_in, c_out, table))
-        self.last = nn.Conv2d(widths[-1], layout.channels, 3, 1, 1)
+            else:  # a chain, whose first block is given γ
+                n_c = layout.n2 if i == 0 else 0
+                self.blocks.append(head_block(conv, c_in + n_c, c_out, table, i == 0))
+        self.last = conv(widths[-1], layout.channels)
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         c = gamma
@@ -230,13 +267,17 @@ class ProReGen(nn.Module):
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
         widths = (64, 64, 64) if s.head == 8 else (64, 32)
-        G_res = Head(layout, s.head, widths)
+        G_res = Head(layout, s.head, widths, s.padding)
         E_res = Head(layout, s.head, widths[::-1])
         self.res = VAE(G_res, E_res, s.lr_res)
 
+    def convert(self, y_mjr: Tensor, x: Labels) -> Tensor:
+        """Eq. 4. Departure: G_res takes the backbone's finished image, not its last logits."""
+        out = self.res.G(y_mjr, residual(self.m, x), x)
+        return y_mjr + 2 * out if self.s.additive else out  # ±2 can turn black into white
+
     def decode(self, z: Tensor, x: Labels) -> Tensor:
-        """Eq. 4. Departure: G_res takes the backbone's image after its tanh, not before."""
-        return self.res.G(self.mjr.decode(z, x), residual(self.m, x), x)
+        return self.convert(self.mjr.decode(z, x), x)
 
     def encode(self, y: Tensor, x: Labels) -> Tensor:
         """Eq. 4: E_res turns a minority image into one that the frozen E_mjr can encode."""
@@ -245,7 +286,7 @@ class ProReGen(nn.Module):
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
-        return torch.where(is_minority, self.res.G(y_mjr, gamma, x), y_mjr)
+        return torch.where(is_minority, self.convert(y_mjr, x).clamp(-1, 1), y_mjr)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -277,7 +318,7 @@ def adam(net: nn.Module) -> Adam:
 def schedule(i: int, steps: int) -> float:
     """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
     warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
-    return min(warming, 1, falling)
+    return min(warming, 1.0, falling)
 
 
 def step(
@@ -320,6 +361,7 @@ def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metric
 def flags() -> argparse.ArgumentParser:
     parser = metrics.command_line("Train ProReGen-VAE, or sample from it.")
     parser.add_argument("--variant", choices=("paper",), help="the VAE has no other")
+    parser.add_argument("--additive", action=argparse.BooleanOptionalAction, help="the head's form")
     return parser
 
 

@@ -14,7 +14,7 @@ from data import InputError
 
 FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
 OF_THE_PAPERS_STAGE2 = {
-    "gan": ("single_stage", "m_error", "head", "head_blocks", "additive"),
+    "gan": ("single_stage", "m_error", "head", "head_blocks", "additive", "padding", "mismatch"),
     "ddpm": ("inject", "warm_start"),
 }
 

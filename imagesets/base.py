@@ -70,7 +70,11 @@ class Labels:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
     def to(self: L, device: torch.device | str) -> L:
-        return type(self)(**{name: column.to(device) for name, column in vars(self).items()})
+        # Decoded images have their channels last, which on a GPU every layer would then keep.
+        order = (
+            torch.preserve_format if torch.device(device).type == "cpu" else torch.contiguous_format
+        )
+        return type(self)(**{k: v.to(device, memory_format=order) for k, v in vars(self).items()})
 
     def join(self: L, other: L) -> L:
         return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
@@ -156,6 +160,11 @@ def to_float(images: Tensor) -> Tensor:
 
 def to_uint8(y: Tensor) -> Tensor:
     return ((y + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def rows_of(mask: Tensor) -> Tensor:
+    """Where a mask is true. The meta device knows no values, so there that is everywhere."""
+    return torch.arange(len(mask), device=mask.device) if mask.is_meta else mask.nonzero()[:, 0]
 
 
 def rank_within(group: Tensor) -> Tensor:

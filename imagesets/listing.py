@@ -136,7 +136,8 @@ def read_table(
     for n, record in enumerate(chain(first, records), len(listing.rows)):
         if n >= limit:
             raise InputError(
-                f"{table} lists more than {limit:,} images, which fill the memory set aside for them. Drop rows, or lower --size."
+                f"{table} lists more than {limit:,} images, the most that are held in memory "
+                "at this size. Drop rows, or lower --size."
             )
         where = f"{table}, row {record[0]}"
         try:

@@ -131,7 +131,7 @@ def source_of(
     folder: Path, rows: list[Row], stated: list[bool] | None, how: Reading, digest: str
 ) -> str:
     """A hash that changes when an image, a label or the split does."""
-    held = stated or [None] * len(rows)
+    held: list = stated or [None] * len(rows)
     if how.reader == 1:  # it knew an image by its length alone
         facts: list = [
             ((folder / r.file).stat().st_size, r.values, h) for r, h in zip(rows, held, strict=True)

@@ -135,7 +135,9 @@ def in_parallel(work: Callable[[Path], Any], paths: Sequence[Path]) -> Iterator[
             yield from results
 
 
-def decode(paths: Sequence[Path], size: int, as_released: bool) -> dict[str, Any]:
+def decode(
+    paths: Sequence[Path], size: int, as_released: bool, levels: tuple[float, ...] = ()
+) -> dict[str, Any]:
     def read(path: Path) -> np.ndarray:
         with opened(path) as image:
             return square(image, size, as_released)
@@ -156,13 +158,12 @@ def decode(paths: Sequence[Path], size: int, as_released: bool) -> dict[str, Any
                 file=sys.stderr,
                 flush=True,
             )
-    levels: tuple[float, ...] = ()
-    if deep:  # one scale for the set, so that a warmer image stays a brighter one
+    if deep and not levels:  # one scale for the set, so that a warmer image stays a brighter one
         low, high = min(map(np.min, deep.values())), max(map(np.max, deep.values()))
         fills_16_bits = 2**15 < high - low < 2**17 and high < 2**17
         levels = FULL_RANGE if fills_16_bits or low == high else (float(low), float(high))
-        for i, image in deep.items():
-            images[i] = in_8_bits(image, levels)[:, :, None]
+    for i, image in deep.items():
+        images[i] = in_8_bits(image, levels)[:, :, None]
     return {
         "images": torch.from_numpy(images).permute(0, 3, 1, 2),
         "faults": faults,
@@ -171,7 +172,11 @@ def decode(paths: Sequence[Path], size: int, as_released: bool) -> dict[str, Any
 
 
 def read(
-    paths: Sequence[Path], size: int, cache: Path | None = None, as_released: bool = False
+    paths: Sequence[Path],
+    size: int,
+    cache: Path | None = None,
+    as_released: bool = False,
+    levels: tuple[float, ...] = (),
 ) -> Pictures:
     """`as_released` ignores profiles and takes 16 bits as full, as runs of format 1 did."""
 
@@ -182,8 +187,8 @@ def read(
             return str(error.errno)
 
     digest = hashlib.sha256(json.dumps(list(in_parallel(content, paths))).encode()).hexdigest()[:16]
-    if cache is None or len(paths) < MANY:
-        return Pictures(**decode(paths, size, as_released), digest=digest)
+    if cache is None or levels or len(paths) < MANY:
+        return Pictures(**decode(paths, size, as_released, levels), digest=digest)
     path = cache / f"pictures{1 if as_released else 2}-{size}-{digest}.pt"
     return Pictures(**remembered(path, lambda: decode(paths, size, as_released)), digest=digest)
 

@@ -37,7 +37,7 @@ def number(value: str) -> float | None:
 
 
 def in_bins(values: list[str], n: int) -> tuple[list[str], tuple[str, ...]] | None:
-    """Each value's quantile, named by its range, and the names in order. None if it needs no cut."""
+    """Each value's quantile, named by its range, and those names in order. Or None, if uncut."""
     if len(set(values)) <= n or any(number(value) is None for value in set(values)):
         return None
     ordered = sorted(values, key=lambda value: (float(value), value))
@@ -60,7 +60,8 @@ def check(attribute: str, first_at: dict[str, str]) -> None:
         if 0 < len(words) <= 5:
             remedy = f"To cut it into ranges, give --bins and --ignore {' '.join(words)}."
         raise InputError(
-            f"{where}: {attribute} has {len(first_at):,} values, and the limit is {MAX_VALUES}. {remedy}"
+            f"{where}: {attribute} has {len(first_at):,} values, and the limit is {MAX_VALUES}. "
+            + remedy
         )
     spellings: dict[str, str] = {}
     for value, where in first_at.items():

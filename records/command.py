@@ -12,13 +12,19 @@ import data
 from data import Dataset, InputError, Layout
 from records.flags import given_settings
 from records.folders import Values, contradiction, name_of, runs_named_by
-from records.formats import Checkpoint, load_checkpoint
+from records.formats import Checkpoint, load_checkpoint, located
 from records.settings import new_dataset
 
 S = TypeVar("S", bound=Any)  # a script's Settings
 Preset = Callable[[str, str], S]  # from the names of a preset and of a dataset
 
-SAMPLING = ("sample_steps", "guidance")  # settings that decide how a model draws, not what it is
+# Stage I never depends on these, so they are free to differ in a run that borrows it.
+AFTER_ANY_STAGE1 = ("steps2", "batch2", "lr_res", "samples", "features", "save_every")
+SAMPLING = (
+    "sample_steps",
+    "guidance",
+    "spread",
+)  # settings that decide how a model draws, not what it is
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ def read_command(
     command = Command(
         usual, given, Path(), None, args.device, args.data_dir, args.compile, args.stage1
     )
+    if args.compile and args.device.type == "mps":
+        raise InputError("--compile is for CUDA and the CPU. Leave it out on MPS.")
     if args.sample:
         if args.stage1 or args.compile:
             raise InputError("--stage1 and --compile are for training. Leave them or --sample out.")
@@ -80,7 +88,7 @@ def read_command(
         drawing = Drawing(
             args.x1, args.x2, given.get("samples"), args.balance, given.get("seed", 0), out
         )
-        return to_sample(replace(command, folder=args.sample, sample=drawing))
+        return to_sample(replace(command, folder=located(args.sample), sample=drawing))
     if args.x1 is not None or args.x2 is not None or args.balance:
         raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
     if args.out and (args.out / "checkpoint.pt").exists():
@@ -91,6 +99,8 @@ def read_command(
 def stored_settings(command: Command[S], run: Path, state: Checkpoint, but: Collection[str]) -> S:
     """A run's own settings, provided that the given ones agree. Those in `but` need not."""
     kind = type(command.settings)
+    if state.get("only_samples") and not command.sample:
+        raise InputError(f"{run} holds only what sampling needs. Use it with --sample.")
     must_agree = {key: value for key, value in command.given.items() if key not in but}
     if difference := contradiction(state, must_agree, asdict(kind())):
         raise InputError(
@@ -105,6 +115,7 @@ def to_sample(command: Command[S]) -> Command[S]:
     method, model = state["settings"]["method"], state["settings"]["model"]
     if (method, model) != (given["method"], given["model"]):
         script = f"{model}.py" if method == "proregen" else "baselines.py"
+        script = "python -m beyond.edit" if model == "edit" else script
         raise InputError(f"{run} is a {method} {model} run. Sample it with {script}.")
     s = stored_settings(command, run, state, but=("seed", "samples", *SAMPLING))
     if state["step"] < s.steps1 + s.steps2:

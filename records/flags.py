@@ -14,7 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Those of scoring."""
     add = parser.add_argument
     add("--features", choices=FEATURES, help="for distances (default: oracle; paper: inception)")
-    add("--device", default="auto", type=parse_device, help="cpu or cuda (default: cuda if found)")
+    add(
+        "--device",
+        default="auto",
+        type=parse_device,
+        help="cpu, cuda or mps (default: a GPU if found)",
+    )
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +31,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=count(1, data.MAX_SAMPLES), help="default: the preset's; --sample: 100")
     add("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="any field of Settings")
     add("--stage1", type=Path, metavar="RUN", help="take stage I, and its data, from this run")
-    add("--compile", action="store_true", help="try torch.compile; not yet checked on a GPU")
+    add("--compile", action="store_true", help="CUDA: a step as one graph. CPU: torch.compile")
     add("--out", type=Path, help="default: a folder under runs/; --sample: samples/")
     add("--sample", type=Path, metavar="RUN", help="do not train: draw from this finished run")
     add("--x1", help="with --sample: the value of x1 (default: each in turn)")

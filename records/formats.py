@@ -46,6 +46,12 @@ def save_checkpoint(run: Path, state: Checkpoint) -> None:
     write_whole(run / "log.jsonl", "".join(json.dumps(row) + "\n" for row in state["log"]).encode())
 
 
+def located(run: Path) -> Path:
+    """assets/pretrained/gan and its like are found from any folder."""
+    is_shipped = run.parts[:-1] == ("assets", "pretrained") and not run.exists()
+    return Path(__file__).resolve().parent.parent / run if is_shipped else run
+
+
 def load_checkpoint(run: Path) -> Checkpoint:
     path, remedy = run / "checkpoint.pt", "Restore it, or train into a new --out."
     if not path.is_file():

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from data import InputError
+from records.capture import Losses
 from records.formats import Checkpoint, save_checkpoint
 
-Losses = dict[str, Tensor]
 Step = TypeVar("Step", bound=Callable[..., Losses])
 
 

@@ -11,25 +11,37 @@ import torch
 from torch import nn
 
 import data
-from data import Dataset, InputError, Layout
+from data import Dataset, InputError, Layout, Split
 from imagesets.asking import wanted
 from imagesets.files import locked, refuse_to_overwrite
+from records.capture import captured
 from records.command import Command
+from records.devices import at_full_speed
 from records.formats import FORMAT, Checkpoint, load_checkpoint, load_results
 from records.grid import save_grid
-from records.notebook import Notebook
-from records.results import evaluate
+from records.notebook import Notebook, Step
+from records.results import evaluate, recorded_verdict
 from scoring.judge import Classifier, Judge
 from scoring.samples import draw_cells, generate
 from scoring.tables import table
 
-FILES = ("log.jsonl", "grid.png", "samples.npz", "results.json", "downstream.json")
+FILES = (
+    "log.jsonl",
+    "grid.png",
+    "samples.npz",
+    "results.json",
+    "downstream.json",
+    "edits.png",
+    "training-edits.npz",
+)
 PICTURE_SHARE = 0.02  # of the training time, at most, goes into refreshing grid.png
 
 
 def place(model: Any, device: torch.device, weights: Checkpoint) -> None:
     """Move a model to its device, and give it those of its weights that are stored."""
-    model.to(device, memory_format=torch.channels_last)
+    # Channels last is faster on a CPU. On CUDA, GroupNorm would copy it to and fro.
+    is_cpu = device.type == "cpu"
+    model.to(device, memory_format=torch.channels_last if is_cpu else torch.preserve_format)
     if weights:
         model.load_state_dict(model.state_dict() | weights)
 
@@ -51,7 +63,7 @@ def compile_backbone(model: nn.Module) -> None:
         if type(part).forward is nn.Module.forward:  # it only holds networks
             compile_backbone(part)
         else:
-            part.compile(mode="reduce-overhead")
+            part.compile(mode="default")  # its own CUDA graphs would overwrite what a step holds
 
 
 class Run(Notebook):
@@ -93,8 +105,9 @@ class Run(Notebook):
                 print(
                     f"Training {folder} on {self.device} from step {self.state['step']}", flush=True
                 )
-            if command.compile:
+            if command.compile and self.device.type == "cpu":
                 compile_backbone(self.model.mjr)
+            stack.enter_context(at_full_speed(self.device))
             self.lock = stack.pop_all()
         return self
 
@@ -102,6 +115,10 @@ class Run(Notebook):
         self.lock.close()
         if kind is KeyboardInterrupt:
             raise KeyboardInterrupt("The same command resumes the run.") from None
+
+    def compiled(self, step: Step) -> Step:
+        is_captured = self.command.compile and self.device.type == "cuda"
+        return captured(step, self.device) if is_captured else step
 
     def check_that_nobody_came_first(self) -> None:
         """The command was read before the lock was taken."""
@@ -124,13 +141,17 @@ class Run(Notebook):
             save_grid(self.folder / "grid.png", cells, self.dataset.layout)
             self.next_picture = began + (time.perf_counter() - began) / PICTURE_SHARE
 
-    def score(self, classify: Classifier | None = None) -> None:
+    def score(self, classify: Classifier | None = None, samples: Split | None = None) -> None:
         """Finish the run, and print its scores. A causal baseline has classifiers to score too."""
         if not self.is_finished:
             settings, seconds = asdict(self.s), self.state["seconds"]
             with evaluating(self.model):
-                evaluate(self.model.sample, self.judge, self.folder, settings, seconds, classify)
+                evaluate(
+                    self.model.sample, self.judge, self.folder, settings, seconds, classify, samples
+                )
         print(f"{self.folder} is finished\n{table(load_results(self.folder))}")
+        if (self.folder / "downstream.json").exists():
+            print(recorded_verdict(self.folder))
 
 
 def write_samples(command: Command, model: Any) -> None:
@@ -142,3 +163,5 @@ def write_samples(command: Command, model: Any) -> None:
     place(model.eval(), command.device, command.start["weights"])
     data.save_folder(out, generate(model.sample, labels, asked.seed, command.device), layout)
     print(f"Wrote {len(labels)} images and metadata.jsonl in {out}")
+    if asked.balance:
+        print(recorded_verdict(command.folder))

@@ -11,6 +11,7 @@ from torchvision.models.inception import BasicConv2d
 
 import data
 from data import InputError
+from records.devices import tf32
 
 INCEPTION_URL = "https://huggingface.co/timm/inception_v3.tv_in1k/resolve/main/pytorch_model.bin"
 INCEPTION_SHA256 = "57b4617f0db3d63c76f6cb62a7e0f3719470b28e5f50a0256f51b3717796ea38"
@@ -44,7 +45,7 @@ def inception_features(net: nn.Module, images: Tensor, device: torch.device) -> 
     print(f"Inception features of {len(images):,} images", flush=True)
     features = []
     # TF32 would make the features depend on the GPU and on the batch size.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with tf32(False):
         for batch in images.split(4 if device.type == "cpu" else 128):  # four fit a CPU's cache
             y = F.interpolate(data.to_float(batch.to(device)), 299, mode="bilinear")
             y = y.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)

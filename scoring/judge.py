@@ -12,7 +12,7 @@ from imagesets.base import rank_within
 from imagesets.files import cached
 from scoring.inception import inception_features, load_inception
 from scoring.oracle import load_oracle
-from scoring.tables import CORRECTNESS, MIN_JUDGED, Scores, describe_oracle
+from scoring.tables import CORRECTNESS, MIN_JUDGED, WEAK, Scores, describe_oracle
 
 Classifier = Callable[[Tensor], tuple[Tensor, Tensor]]  # images to the logits of x1 and of x2
 
@@ -44,6 +44,7 @@ class Judge:
 
     @torch.no_grad()
     def oracle_features(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)  # however they were stored
         batches = (data.to_float(batch.to(self.device)) for batch in images.split(250))
         return torch.cat([self.oracle.features(y) for y in batches])
 
@@ -119,7 +120,9 @@ class Judge:
             scores["real"] |= self.copied(real)
         if len(real) < MIN_JUDGED:
             scores["real"] |= dict.fromkeys((*CORRECTNESS, "interval", "memorisation"))
-        return scores
+        # The oracle cannot vouch for a group's samples if it cannot name the real ones.
+        of_real = scores["real"]["correctness"]
+        return scores | {"oracle_too_weak": of_real is None or of_real < WEAK}
 
     def score(self, samples: Split) -> Scores:
         is_empty = self.layout.counts(self.dataset.train) == 0

@@ -37,6 +37,8 @@ def table(results: Scores) -> str:
             cells = ["-" if row[key] is None else f"{row[key]:.3f}" for key in keys]
             cells += [str(row["n_judged"]), f"{row['n_generated']}:{row['n_real']}"]
             note = "  (- is not measured: too few images)" if row["frechet"] is None else ""
+            if row.get("oracle_too_weak"):
+                note += "  (unreliable: the oracle is too weak on real images)"
             lines.append(f"{name:18}" + "".join(f" {cell:>9}" for cell in cells) + note)
     for group in groups[1:]:
         if (row := results[group]) and "interval" in row:  # older results have neither figure

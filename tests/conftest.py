@@ -7,7 +7,22 @@ import torch
 import baselines
 import data
 import metrics
+from records import devices
 from scoring import oracle
+from tools import models
+
+
+@pytest.fixture(autouse=True)
+def own_device(request, monkeypatch):
+    """A test has the CPU alone, whose results are exact, unless it is marked cuda or mps."""
+    present = {"cuda": devices.cuda_works, "mps": torch.backends.mps.is_available}
+    if wanted := [name for name in present if request.node.get_closest_marker(name)]:
+        if not present[wanted[0]]():
+            pytest.skip(f"no {wanted[0]} device")
+    else:
+        monkeypatch.setattr(devices, "cuda_works", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for subprocesses
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +72,10 @@ def judge(digits, data_dir):
 @pytest.fixture
 def tiny_presets(monkeypatch):
     """Demo presets that end in a moment."""
-    for script in baselines.FAMILIES.values():
-        tiny = {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4, "samples": 100, "save_every": 2}
+    for name, script in models.SCRIPTS.items():
+        tiny = {"steps2": 4, "batch2": 4, "samples": 100, "save_every": 2}
+        if name != "edit":
+            tiny |= {"steps1": 4, "batch1": 4}
         if hasattr(script.Settings, "sample_steps"):
             tiny["sample_steps"] = 1
         monkeypatch.setitem(script.PRESETS, "demo", replace(script.PRESETS["demo"], **tiny))

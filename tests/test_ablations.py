@@ -105,16 +105,19 @@ def test_swap_reaches_the_flags_the_saved_files_and_a_second_scoring(tiny_preset
 
 def test_head_ablations_share_a_stage_one_and_each_gets_its_own_folder(tiny_presets):
     gan.main([*DEMO, "--out", "plain"])
-    for flags in "--m-error 50%", "--head-blocks 1", "--additive":
+    for flags in "--m-error 50%", "--head-blocks 1", "--no-additive":
         gan.main([*DEMO, *flags.split(), "--stage1", "plain"])
     runs = sorted(Path("runs").iterdir())
     names = [run.name.split("seed0-")[1] for run in runs]
-    assert names == ["additive=True", "head_blocks=1", "m_error=0.5"]
+    assert names == ["additive=False", "head_blocks=1", "m_error=0.5"]
     with np.load("plain/samples.npz") as plain:
         for run in runs:
             same = (np.load(run / "samples.npz")["images"] == plain["images"]).all((1, 2, 3))
             assert np.array_equal(same, plain["x1"] == plain["x2"])
-    for flag, cause in ("--swap", "swap is False there"), ("--single-stage", "no stage I"):
+    for flag, cause in (
+        ("--swap", "swap is False there"),
+        ("--single-stage", "single_stage is False"),
+    ):
         with pytest.raises(InputError, match=cause):
             gan.main([*DEMO, flag, "--stage1", "plain"])
 

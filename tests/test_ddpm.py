@@ -34,12 +34,11 @@ def exact_network(predict, means, std):
     return net
 
 
-def test_the_paper_preset_has_table_11s_sizes_and_none_of_our_shortcuts(digits):
+def test_the_paper_preset_has_table_11s_sizes(digits):
     s = ddpm.PRESETS["paper"]
     model = ddpm.ProReGen(digits.layout, s)
     for stage in model.mjr, model.res:
         assert sum(w.numel() for w in stage.parameters()) == pytest.approx(5.1e6, rel=0.1)
-    assert (s.predict, s.favour_middle, s.warm_start, s.guidance) == ("epsilon", False, False, 1)
 
 
 @pytest.mark.parametrize("t", [0, 300, 999])

@@ -3,9 +3,7 @@ import math
 import pytest
 import torch
 
-import baselines
 import gan
-import metrics
 
 
 def size(net):
@@ -25,12 +23,27 @@ def test_the_losses_are_equation_5s_logarithms():
     assert gan.generator_loss(fake) == pytest.approx(-math.log(0.3))
 
 
-def test_a_short_training_beats_naive_on_the_minority(tmp_path, monkeypatch):
-    # The small preset's batches and rates: the demo's need more steps than a test can take.
-    monkeypatch.setitem(gan.PRESETS, "demo", gan.Settings(width_g=16, width_d=16))
-    flags = "--preset demo --corr 0.95 --device cpu --steps1 500 --steps2 200 --samples 500"
-    gan.main([*flags.split(), "--out", "proregen"])
-    baselines.main([*flags.split(), "--method", "naive", "--out", "naive"])
-    ours, naive = (metrics.load_results(tmp_path / run) for run in ("proregen", "naive"))
-    assert naive["majority"]["correctness"] > 0.5  # so it is a fair opponent
-    assert ours["minority"]["correctness"] > naive["minority"]["correctness"] + 0.15
+def test_the_relativistic_loss_ignores_an_offset_that_both_scores_share():
+    real, fake = torch.tensor([2.0, 50.0]), torch.tensor([1.0, 49.0])
+    assert gan.relativistic_loss(real, fake) == pytest.approx(math.log(1 + math.exp(-1)))
+
+
+def test_two_colours_leave_every_pixel_on_one_line(digits):
+    y = gan.ProReGen(digits.layout, gan.PRESETS["demo"]).mjr.generate(digits.train[:2]).flatten(2)
+    spread = torch.linalg.svdvals(y - y.mean(2, keepdim=True))
+    assert (spread[:, 1] < 1e-3 * spread[:, 0]).all()
+
+
+def test_a_pixel_that_is_pushed_out_of_range_can_come_back():
+    y = torch.tensor([-3.0, 0.5], requires_grad=True)
+    gan.within_range(y).sum().backward()
+    assert gan.within_range(y).tolist() == [-1, 0.5] and y.grad.tolist() == pytest.approx([0.1, 1])
+
+
+def test_a_mismatch_is_a_real_image_under_another_x2(digits):
+    model, batch, seen = gan.ProReGen(digits.layout, gan.PRESETS["demo"]), digits.train.draw(16), []
+    model.res.D.register_forward_pre_hook(lambda net, inputs: seen.append(inputs))
+    gan.step(model, batch, *model.res.optimisers(), 1e-3, 1e-3, mismatch=True)
+    (real, _, right), _, (again, _, wrong), _ = seen
+    assert torch.equal(real, again) and torch.equal(right.x1, wrong.x1)
+    assert (right.x2 != wrong.x2).all()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import unicodedata
 from pathlib import Path
 
@@ -15,7 +16,8 @@ import data
 import gan
 import metrics
 from data import InputError
-from imagesets import label_file, pictures
+from imagesets import own, pictures
+from scoring import judge
 
 # Two species share one usual background, and no owl is on snow.
 PAIRS = {
@@ -83,7 +85,7 @@ def test_swap_exchanges_a_folders_attributes_and_finds_the_majority_anew():
 def test_counts_can_be_printed_to_an_ascii_log(monkeypatch):
     log = io.BytesIO()
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(log, "ascii", write_through=True))
-    data.main(FLAGS)
+    data.exit_on_error(lambda: data.main(FLAGS))
     assert rb"for\xeat" in log.getvalue()
 
 
@@ -132,10 +134,9 @@ def test_json_lines_give_the_same_dataset():
         load()
     LABELS.unlink()
     assert_same(load(), clean)
-    for line, cause in ("[1]", "not a JSON object"), ('{"species": null}', "species is empty"):
-        path.write_text(f"\n{line}")
-        with pytest.raises(InputError, match=f"row 2: {cause}"):
-            load()
+    path.write_text("\n[1]")
+    with pytest.raises(InputError, match="row 2: not a JSON object"):
+        load()
 
 
 @pytest.mark.parametrize(
@@ -143,9 +144,8 @@ def test_json_lines_give_the_same_dataset():
     [
         (lambda t: t.replace("img/3.", "img/lost."), "row 5: img/lost.png is missing"),
         (lambda t: t.replace("img/3.png", "metadata.csv"), "row 5: metadata.csv is unreadable"),
-        (lambda t: t.replace("/3.png,cat", "/3.png, "), "row 5: species is empty"),
         (lambda t: t.replace("/3.png,cat", "/3.png,cat\x1b"), "row 5: .* control character"),
-        (lambda t: t.replace("/3.png,cat", "/3.png,Cat"), "row 5: .*'Cat', and 'cat' in row 2"),
+        (lambda t: t.replace("/3.png,cat", "/3.png,Cat"), "row 5: .*'Cat', and 'cat' in .*row 2"),
         (lambda t: t.replace("/3.png,cat", "/3.png,cat,wild"), "row 5: more cells"),
         (lambda t: t.replace("/3.png,cat", '/3.png,"cat'), "row 5: .*quotes"),
         (lambda t: t.replace("img/3.", "img/../img/2."), "row 5: .* is in row 4 too"),
@@ -153,10 +153,10 @@ def test_json_lines_give_the_same_dataset():
         (lambda t: t.replace("img/3.", f"{Path.cwd()}/3."), "row 5: .* is outside"),
         (lambda t: t.replace("species", "kind"), "0 columns are called 'species'.*kind"),
         (lambda t: t.replace("background", "background,Species"), "2 columns are called"),
-        (lambda t: t.replace("file_name", "path"), "no file_name column"),
+        (lambda t: t.replace("file_name", "path").replace("img/", "x"), "no file_name column"),
         (lambda t: t.replace("snow", "forêt"), "background is 'forêt' in every row"),
-        (lambda t: t + "".join(f"\n{i}.png,{i},snow" for i in range(2000)), "2,003 values"),
-        (lambda t: t.splitlines()[0], "from 1 to 200,000 images"),
+        (lambda t: re.sub(r"(\d+).png,\w+", r"\1.png,\1", t), "72 values.*--bins"),
+        (lambda t: t.splitlines()[0], "lists no images"),
         (lambda t: t.encode("cp1252"), "row 2: not UTF-8"),
         (lambda t: add_split(t, held=range(62, 72)), "no 'owl' row has the split train"),
         (lambda t: add_split(t, held={3}).replace("Test", "tset"), "row 5: split is 'tset'"),
@@ -169,11 +169,14 @@ def test_a_broken_label_file_is_refused_with_file_row_and_cause(change, cause):
 
 
 @pytest.mark.parametrize(
-    "module, limit, cause",
-    [(label_file, "MAX_IMAGES", "1 to 47 images"), (pictures, "MAX_PIXELS", "row 2: .* 47 pixels")],
+    "module, limit, value, cause",
+    [
+        (own, "MAX_MEMORY", 47 * 3 * 32**2, "more than 47 images"),
+        (pictures, "MAX_PIXELS", 47, "row 2: .* 47 pixels"),
+    ],
 )
-def test_a_limit_is_enforced_before_any_image_is_decoded(monkeypatch, module, limit, cause):
-    monkeypatch.setattr(module, limit, 47)
+def test_a_limit_is_enforced_before_any_image_is_decoded(monkeypatch, module, limit, value, cause):
+    monkeypatch.setattr(module, limit, value)
     monkeypatch.setattr(pictures, "square", None)
     with pytest.raises(InputError, match=cause):
         load()
@@ -252,7 +255,7 @@ def test_the_oracle_meets_every_pair_equally_often_and_owns_up_when_it_is_weak(m
     metrics.train_oracle(dataset, torch.device("cpu"))
     _, counts = torch.cat(seen)[:, :2, 0, 0].unique(dim=0, return_counts=True)
     assert (counts / counts.sum()).tolist() == pytest.approx([0.2] * 5, abs=0.04)
-    monkeypatch.setattr(metrics, "load_oracle", lambda *args: metrics.Oracle(dataset.layout))
+    monkeypatch.setattr(judge, "load_oracle", lambda *args: metrics.Oracle(dataset.layout))
     metrics.Judge(dataset, Path(), torch.device("cpu"))
     assert "too weak to judge" in capsys.readouterr().out
 

@@ -12,9 +12,10 @@ import data
 import ddpm
 import gan
 import metrics
+from beyond import plus
 from data import InputError
 
-PLUS = replace(gan.PRESETS["demo"], variant="plus")
+PLUS = plus.adapted(gan.PRESETS["demo"])
 
 
 @pytest.mark.parametrize("script", [gan, ddpm])

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,11 @@ PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
 
 def row(correctness=0.5, features="oracle", **settings):
     result = deepcopy(rows.read(PUBLISHED)[0])
-    result["settings"], result["features"] = vars(gan.Settings(**settings)), features
+    result["settings"], result["features"] = (
+        vars(replace(gan.PRESETS["small"], **settings)),
+        features,
+    )
+    result.pop("summed_from", None)
     result["minority"] |= {"correctness": correctness, "coverage": correctness / 2}
     return result
 

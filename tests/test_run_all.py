@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from torch import nn
 
 import baselines
 import data
-import metrics
+from beyond import edit, variants
+from scoring import judge
 from tools import report
 from tools.rows import experiment_of
 
@@ -26,14 +28,18 @@ def run_all():
     """A copy of run_all.sh. Its Python notes each call, and fails those that hold $FAIL."""
     clone = Path("a clone")
     (clone / ".venv/bin").mkdir(parents=True)
-    (clone / PYTHON).write_text('#!/bin/bash\necho "$*" >>calls\n[[ $* != *"${FAIL:-none}"* ]]\n')
+    (clone / PYTHON).write_text(
+        '#!/bin/bash\necho "$*" >>calls\n'
+        "[[ $* != *check* || $* == *--capture ]] || cat >/dev/null\n"
+        '[[ $* != *"${FAIL:-none}"* ]]\n'
+    )
     (clone / PYTHON).chmod(0o755)
     shutil.copy(ROOT / "run_all.sh", clone)
     for name in "pyproject.toml", ".venv/installed.toml":
         (clone / name).touch()
 
     def run(*args, **env):
-        unset = dict.fromkeys(("DATASET", "FAMILY", "SEEDS", "PRESET", "JOBS"), "")
+        unset = dict.fromkeys(("DATASET", "FAMILY", "SEEDS", "PRESET", "JOBS", "OWN_PYTHON"), "")
         command, env = ["bash", clone / "run_all.sh", *args], os.environ | unset | env
         return subprocess.run(command, env=env, capture_output=True, text=True)
 
@@ -52,20 +58,19 @@ def call(line):
 
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
-def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, monkeypatch, preset):
+def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, preset):
     folders, earlier, experiments = [], set(), set()
-    for script in baselines.FAMILIES.values():
 
-        def note(make_model, s, args, script=script):
-            assert s.preset == preset and args.stage1 in earlier | {None}
-            folders.append(args.out or script.default_folder(s))
-            experiments.add(experiment_of({"settings": vars(s)}))
+    def call(line):
+        """A run's name does not depend on where its stage I comes from."""
+        line, _, source = line.partition(" --stage1 ")
+        assert not source or Path(source) in earlier
+        script, *flags = line.replace(" -m ", " ").split()[1:]
+        readers = {"baselines.py": baselines.read, "beyond.edit": edit.read}
+        command = readers.get(script, partial(variants.read, script[:-3]))(flags)
+        folders.append(command.folder)
+        experiments.add(experiment_of({"settings": vars(command.settings)}))
 
-        def checkpoint(run, script=script):
-            return {"settings": {"steps1": script.PRESETS[preset].steps1}}
-
-        monkeypatch.setattr(script, "experiment", note)
-        monkeypatch.setattr(script, "load_checkpoint", checkpoint)
     for wave in "123":
         for line in run_all("list", wave, PRESET=preset, SEEDS="1").stdout.splitlines():
             if line.startswith("test -f"):
@@ -75,12 +80,12 @@ def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, monke
         earlier |= set(folders)
     assert len(set(folders)) == len(folders)
     cells = {e for name in data.DATASETS for line in report.lines_of(preset, name) for e in line}
-    assert {e for e in experiments if not e.changes} == cells
+    assert {e for e in experiments if not e.changes and e.model != "edit"} == cells
 
 
-def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, monkeypatch):
+def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, known_worst_pair, monkeypatch):
     pooled = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
-    monkeypatch.setattr(metrics, "load_inception", lambda data_dir: pooled)
+    monkeypatch.setattr(judge, "load_inception", lambda data_dir: pooled)
     listed = run_all("list", PRESET="demo", SEEDS="0", DATASET="cmnist mnistcorr").stdout
     listed = re.sub(r"\b(0\.9\d+|balanced)\b", "0.95", listed)  # a kind, whatever its strength
     listed = re.sub(r"--steps2 [1-9]\d*", "--steps2 5", listed)
@@ -104,11 +109,14 @@ def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
     failing = "ddpm.py --dataset ccifar --preset small --corr 0.9 --seed 0"
     result = run_all(**narrowed, JOBS=jobs, FAIL=failing)
     listed = run_all("list", **narrowed).stdout.replace(f"{PYTHON} ", "").splitlines()
-    *runs, last = calls()
+    runs, last = [call for call in calls() if "-m tools." not in call], calls()[-1]
+    assert [call.split()[1] for call in calls()[:2]] == ["tools.check"] * 2
+    assert all(call.endswith("--compile") or "--compile --" in call for call in runs)
+    runs = [call.replace(" --compile", "") for call in runs]
     assert sorted(runs) == sorted(line for line in listed if "celeba" not in line) != sorted(listed)
-    assert last == "-m tools.report runs" and f"{len(runs)} runs lie ahead" in result.stdout
+    assert last == "-m tools.claims runs" and f"{len(runs)} runs lie ahead" in result.stdout
     summary, failed = result.stdout.splitlines()[-2:]
-    assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing}"
+    assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing} --compile"
     assert result.returncode == 1 and run_all(**narrowed, JOBS=jobs).returncode == 0
 
 
@@ -127,3 +135,29 @@ def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
 def test_it_refuses_what_it_does_not_know(run_all, args, env, cause):
     result = run_all(*args, **env)
     assert result.returncode != 0 and cause in result.stderr and not result.stdout
+
+
+def test_the_papers_figures_come_first_seed_by_seed_and_the_report_after_each(run_all):
+    run_all(PRESET="small", DATASET="ccifar mnistcorr", SEEDS="0 1", FAIL="--capture")
+    parts = "\n".join(calls()[2:]).split("-m tools.report runs")[:8]
+    assert "--compile" not in "".join(parts)
+    found = [
+        {
+            ("plus" in line or "edit" in line, *re.search(r"set (\w+).*seed (\d)", line).groups())
+            for line in part.strip().splitlines()
+        }
+        for part in parts
+    ]
+    order = [
+        (ours, name, seed)
+        for ours in (False, True)
+        for seed in "01"
+        for name in ("mnistcorr", "ccifar")
+    ]
+    assert found == [{part} for part in order]
+
+
+def test_a_failed_check_stops_the_grid_and_an_own_python_is_used_as_it_is(run_all):
+    Path("a clone/.venv").rename("a clone/my env")
+    result = run_all(PRESET="small", OWN_PYTHON="my env/bin/python", FAIL="tools.check")
+    assert result.returncode != 0 and len(calls()) == 3 and not Path("a clone/.venv").exists()

@@ -31,4 +31,4 @@ def test_samples_come_from_the_prior_and_never_from_the_encoders(digits, monkeyp
     model.mjr.E = model.res.E = None
     with torch.no_grad():
         model.sample(digits.held_out[:300])
-    assert torch.std_mean(drawn[0]) == pytest.approx((1, 0), abs=0.05)
+    assert torch.std_mean(drawn[0]) == pytest.approx((model.s.spread, 0), abs=0.05)

@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--preset", default="small", choices=("demo", "small", "paper"), help="default: small")
     add("--steps", default=10, type=count(1), help="timed in each round (default: 10)")
     add("--per-pair", default=10, type=count(1, 1000), help="samples in ddim (default: 10)")
-    add("--device", default="auto", type=metrics.parse_device, help="default: cuda if found")
+    add("--device", default="auto", type=metrics.parse_device, help="default: a GPU if found")
     data.add_data_dir(parser)
     args = parser.parse_args(argv)
 

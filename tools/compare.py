@@ -32,7 +32,7 @@ def table(runs: list[metrics.Scores]) -> str:
         for words in zip(*columns, strict=True)
     ]
     for results in runs:
-        scores = (results[group][key] for group, key in columns)
+        scores = ((results[group] or {}).get(key) for group, key in columns)
         cells = "".join(f"{'-':>13}" if score is None else f"{score:13.3f}" for score in scores)
         lines.append(f"{title(results):26}{cells}   {results['features']} features")
     return "\n".join(lines)
@@ -46,7 +46,9 @@ def picture(runs: list[metrics.Scores], grids: list[Image.Image]) -> Image.Image
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(22)
     for i, (results, grid) in enumerate(zip(runs, grids, strict=True)):
         left = MARGIN + i * (width + MARGIN)
-        caption = f"{title(results)}: {results['minority']['correctness']:.0%} of rare pairs right"
+        caption = title(results)
+        if minority := results["minority"]:
+            caption += f": {minority['correctness']:.0%} of rare pairs right"
         pen.text((left, CAPTION / 2), caption, fill="black", font=font, anchor="lm")
         canvas.paste(grid, (left, CAPTION))
     return canvas

@@ -7,7 +7,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent  # the clone, or the installed proregen package
 SCRIPTS = {n: ROOT / f"{n}.py" for n in ("vae", "gan", "ddpm", "baselines", "data", "metrics")}
-SCRIPTS |= {n: ROOT / "tools" / f"{n}.py" for n in ("compare", "downstream", "report", "bench")}
+SCRIPTS |= {"edit": ROOT / "beyond" / "edit.py"}
+SCRIPTS |= {
+    n: ROOT / "tools" / f"{n}.py" for n in ("compare", "downstream", "report", "bench", "claims")
+}
 
 
 def main() -> None:

@@ -5,14 +5,15 @@ from typing import Any
 
 import baselines
 import metrics
-from beyond import variants
+from beyond import edit, variants
 from data import Layout, Split
 
 Training = Callable[[Split, metrics.Notebook], None]
+SCRIPTS: dict[str, Any] = baselines.FAMILIES | {"edit": edit}
 
 
 def settings_of(stored: dict[str, Any]) -> Any:
-    return baselines.FAMILIES[stored["model"]].Settings(**stored)
+    return SCRIPTS[stored["model"]].Settings(**stored)
 
 
 def build(layout: Layout, s: Any) -> tuple[Any, Training]:
@@ -20,6 +21,6 @@ def build(layout: Layout, s: Any) -> tuple[Any, Training]:
     if s.method in baselines.METHODS:
         model = baselines.METHODS[s.method](layout, s)
         return model, model.fit
-    make, train = variants.recipe(s)
+    make, train = (edit.ResidualEditor, edit.train) if s.model == "edit" else variants.recipe(s)
     model = make(layout, s)
     return model, lambda images, run: train(model, images, s, run)

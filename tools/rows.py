@@ -11,7 +11,7 @@ from typing import NamedTuple
 import baselines
 import data
 import metrics
-from beyond import plus
+from beyond import edit, plus
 from data import InputError
 from metrics import Scores
 from records.formats import migrated
@@ -19,6 +19,7 @@ from records.formats import migrated
 NAMES = {
     "proregen": "ProReGen-{}",
     "plus": "Our plus {}",
+    "edit": "Our editor",
     "naive": "Naive {}",
     "reweight": "Re-weighted {}",
     "chvae": "Causal-cHVAE",
@@ -58,7 +59,10 @@ Pooled = dict[Experiment, list[Scores]]
 def experiment_of(row: Scores) -> Experiment:
     s = row["settings"]
     method = s["method"]
-    usual = baselines.usual_settings(method, s["model"], s["preset"], s["dataset"])
+    if s["model"] == "edit":
+        usual, method = edit.preset(s["preset"], s["dataset"]), "edit"
+    else:
+        usual = baselines.usual_settings(method, s["model"], s["preset"], s["dataset"])
     if s.get("variant") == "plus":
         usual, method = plus.adapted(usual), "plus"
     s = asdict(type(usual)()) | s | row.get("summed_from", {})  # an older row lacks newer settings

@@ -1,7 +1,7 @@
 """The first release's Stage objects, over today's steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -67,7 +67,15 @@ class GANStage(VAEStage):
         (opt_g, opt_d), nets = optimisers, self.learner
         decay = gan.falling(i, self.steps) if self.name == "I" else 1
         rates = nets.lr_g * decay, nets.lr_d * decay
-        losses = gan.step(self.model, self.draw(), opt_g, opt_d, *rates)
+        losses = gan.step(
+            self.model,
+            self.draw(),
+            opt_g,
+            opt_d,
+            rates[0],
+            rates[1],
+            s.mismatch and self.name == "II",
+        )
         nets.update_average(i, s.ema)
         return detached(losses)
 
@@ -98,16 +106,19 @@ class BaselineStage:
         return detached(self.learn(self.draw(), optimisers, i))
 
 
-class PlusGAN(plus.PlusGAN):
-    """It had rates of its own, whatever the settings said."""
+def with_own_rate(s: Any) -> Any:
+    """plus had its own rate, whatever the settings said, and a batch of at most 16."""
+    return replace(s, variant="plus", lr_res=plus.adapted(s).lr_res, batch2=min(s.batch2, 16))
 
+
+class PlusGAN(plus.PlusGAN):
     def __init__(self, layout: Layout, s: gan.Settings) -> None:
-        super().__init__(layout, plus.adapted(s))
+        super().__init__(layout, with_own_rate(s))
 
 
 class PlusDM(plus.PlusDM):
     def __init__(self, layout: Layout, s: ddpm.Settings) -> None:
-        super().__init__(layout, plus.adapted(s))
+        super().__init__(layout, with_own_rate(s))
 
 
 def build(layout: Layout, s: Any) -> Any:

@@ -2,22 +2,45 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+import data
 import metrics
 from data import Layout, Split
+from records.capture import captured
+from records.devices import at_full_speed
 from records.notebook import Losses, Step
 from records.run import place
 from tools import models
+
+SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
+    "cmnist": (10, 3, 28, 0),
+    "mnistcorr": (2, 1, 28, 4),
+    "ccifar": (5, 3, 32, 0),
+    "celeba": (2, 3, 64, 0),
+}
+
+
+def made_up(dataset: str) -> tuple[Layout, Split]:
+    """An image of noise for each pair, in a dataset's shape, so that nothing is downloaded."""
+    n, channels, size, n_extra = SHAPES[dataset]
+    names, rng = tuple(map(str, range(n))), torch.Generator().manual_seed(0)
+    layout = Layout(("x1", "x2"), names, names, tuple(range(n)), channels, size, n_extra)
+    images = torch.randint(256, (n * n, channels, size, size), dtype=torch.uint8, generator=rng)
+    return layout, Split(**vars(data.asking_for(layout, torch.arange(n * n))), images=images)
 
 
 class Rehearsal(metrics.Notebook):
     """It takes n steps of each stage, after some that warm up and are not timed."""
 
-    def __init__(self, device: torch.device | str, n: int, warm_up: int = 0) -> None:
+    def __init__(
+        self, device: torch.device | str, n: int, warm_up: int = 0, capture: bool = False
+    ) -> None:
+        self.capture = capture
         self.device, self.n, self.warm_up = torch.device(device), n, warm_up
         self.losses = []
         self.seconds: dict[str, float] = {}  # of one step, in each stage
@@ -38,6 +61,9 @@ class Rehearsal(metrics.Notebook):
             torch.manual_seed(i)
             yield i
         self.seconds[stage] = (self.now() - began) / self.n
+
+    def compiled(self, step: Step) -> Step:
+        return captured(step, self.device) if self.capture else step
 
     def is_fused(self) -> bool:
         return self.device.type != "meta"  # which has no fused kernel
@@ -83,5 +109,6 @@ def rehearse(layout: Layout, images: Split, s: Any, run: Rehearsal) -> Any:
         model.to(run.device)
     else:
         place(model, run.device, {})
-    train(images, run)
+    with nullcontext() if isinstance(run, PlainLoop) else at_full_speed(run.device):
+        train(images, run)
     return model

@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import importlib.util
 import io
+import math
 import multiprocessing
-import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,7 +20,7 @@ from torch import Tensor
 import data
 import metrics
 from scoring.inception import inception_features, load_inception
-from tools.benchmarks.timing import in_turns, not_measured, seconds, show
+from tools.benchmarks.timing import in_turns, not_measured, peak_mib, seconds, show
 
 CPU, FEATURES, VECTORS = torch.device("cpu"), 2048, 10_000
 Statistic = Callable[[Tensor, Tensor], object]
@@ -39,20 +39,22 @@ def with_sqrtm(real: Tensor, fake: Tensor) -> float:
 
 
 def measure(statistic: Statistic, n: int, features: int) -> tuple[float, float]:
-    def peak() -> float:
-        per_mib = 2**20 if sys.platform == "darwin" else 2**10
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_mib
-
     torch.manual_seed(0)
     real, fake = torch.rand(2, n, features)
     statistic(real[:20, :10], fake[:20, :10])  # so that its imports are not counted
-    before = peak()
-    return seconds(partial(statistic, real, fake), CPU), max(peak() - before, 1)
+    before = peak_mib(CPU) or math.nan
+    return seconds(partial(statistic, real, fake), CPU), max(
+        (peak_mib(CPU) or math.nan) - before, 1
+    )
 
 
 def cost(statistic: Statistic, n: int) -> tuple[float, float]:
-    """Seconds, and MiB beyond the inputs. A process has one peak, so each gets a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    """Seconds, and MiB beyond the inputs. A process has one peak, so each gets a new process.
+
+    Windows does not tell it, and there the memory is nan.
+    """
+    method = "spawn" if sys.platform == "win32" else "forkserver"
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(measure, statistic, n, FEATURES).result()
 
 

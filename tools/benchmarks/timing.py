@@ -1,6 +1,7 @@
 """A stopwatch that is fair to both sides of a comparison."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,13 +10,27 @@ import torch
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
     def now() -> float:
-        if device.type == "cuda":  # its kernels run on after the call that started them
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":  # its kernels run on after the call that started them
+            torch.accelerator.synchronize()
         return time.perf_counter()
 
     began = now()
     work()
     return now() - began
+
+
+def peak_mib(device: torch.device) -> float | None:
+    """The most memory that this process has held there, where the system says."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 2**20
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / 2**20
+    per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_mib
 
 
 def in_turns(

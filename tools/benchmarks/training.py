@@ -7,24 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.utils.flop_counter import FlopCounterMode
 
 import baselines
 import data
 from data import Layout, Split
-from tools.benchmarks.rehearsal import PlainLoop, Rehearsal, rehearse
+from records import capture
+from tools.benchmarks.rehearsal import SHAPES, PlainLoop, Rehearsal, made_up, rehearse
 from tools.benchmarks.timing import not_measured, show
 
 ROUNDS, WARM_UP = 3, 1
 BATCH = 32  # Table 13's
-SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
-    "cmnist": (10, 3, 28, 0),
-    "mnistcorr": (2, 1, 28, 4),
-    "ccifar": (5, 3, 32, 0),
-    "celeba": (2, 3, 64, 0),
-}
 
 
 def in_turns(
@@ -52,6 +46,8 @@ def steps(args: argparse.Namespace) -> None:
             partial(PlainLoop, device, args.steps, WARM_UP, majority),
             partial(Rehearsal, device, args.steps, WARM_UP),
         ]
+        if device.type == "cuda":
+            notebooks.append(partial(Rehearsal, device, args.steps, capture.WARM_UP + 1, True))
         theirs, *ours = in_turns([(s, notebook) for notebook in notebooks], layout, train)
         for flag, run in zip(("", ", --compile"), ours, strict=False):
             show(
@@ -103,11 +99,8 @@ class Arithmetic(Rehearsal):
 def operations(args: argparse.Namespace) -> None:
     """The arithmetic in one ProReGen run. It is counted on the meta device, so it needs no data."""
     print(f"{'':16}{'steps':>12}{'TFLOP: training':>18}{'sampling':>12}")
-    for dataset, (n, *shape) in SHAPES.items():
-        names = tuple(map(str, range(n)))
-        layout = Layout(("x1", "x2"), names, names, tuple(range(n)), shape[0], shape[1], shape[2])
-        images = torch.zeros(n * n, layout.channels, layout.size, layout.size, dtype=torch.uint8)
-        train = Split(**vars(data.asking_for(layout, torch.arange(n * n))), images=images)
+    for dataset in SHAPES:
+        layout, train = made_up(dataset)
         for name, family in baselines.FAMILIES.items():
             s = family.preset(args.preset, dataset)
             passes = getattr(s, "sample_steps", 1)  # one of a diffusion model's is counted

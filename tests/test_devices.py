@@ -1,0 +1,175 @@
+"""GPUs. Most of this runs without one: a stand-in for the CUDA graph, and for nvidia-smi."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import run
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import ddpm
+import gan
+import metrics
+from beyond import plus
+from data import InputError
+from records import capture, devices
+from tools import check, estimate, models
+from tools.benchmarks.rehearsal import Rehearsal
+
+ROOT = Path(__file__).parent.parent
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it replays the same kernels on the same memory, and no Python."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.kernels, self.is_fresh = [], False
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        result = kernel(*args, **kwargs or {})
+        if not kernel.is_view and kernel.namespace == "aten":
+            self.kernels.append((kernel, args, kwargs or {}, result))
+        return result
+
+    def eagerly(self, work):
+        return work()
+
+    def record(self, work):
+        self.is_fresh = True  # unlike CUDA's, this recording has done the step once already
+        with self:
+            return work()
+
+    @torch.no_grad()
+    def replay(self):
+        for kernel, args, kwargs, result in [] if self.is_fresh else self.kernels:
+            for old, new in zip(
+                tree_leaves(result), tree_leaves(kernel(*args, **kwargs)), strict=True
+            ):
+                if torch.is_tensor(old) and old is not new:
+                    old.data.copy_(new)
+        self.is_fresh = False
+
+
+@pytest.mark.parametrize("name", [*models.SCRIPTS, "gan plus", "ddpm plus"])
+def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, monkeypatch, name):
+    monkeypatch.setattr(capture, "CudaGraph", Tape)
+    monkeypatch.setattr(capture, "WARM_UP", 1)
+    s = replace(models.SCRIPTS[name.split()[0]].PRESETS["demo"], batch2=2, steps2=10)
+    s = replace(s, steps1=10 * bool(s.steps1))  # so that the rates fall meanwhile
+    s = plus.adapted(s) if "plus" in name else s
+    eager, graph = (check.losses_of(s, Rehearsal("cpu", 10, capture=on)) for on in (False, True))
+    torch.testing.assert_close(graph, eager, rtol=1e-2, atol=1e-3)
+    assert len(graph.unique()) > len(graph) / 2
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A machine whose nvidia-smi prints this, and whose torch cannot use the card."""
+
+    def install(line):
+        answer = SimpleNamespace(returncode=0, stdout=f"{line}\n")
+        monkeypatch.setattr(devices.subprocess, "run", lambda *args, **kwargs: answer)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    "line, remedy",
+    [
+        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", "cu126"),
+        ("NVIDIA A100, 535.104.05, 8.0", "cu126"),
+        ("NVIDIA H100, 580.65.06, 9.0", "cu130"),
+        ("NVIDIA GeForce RTX 5090, 570.86, 12.0", "Update the driver"),
+        ("Tesla T4, 470.57.02", "Update the driver"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_stops_the_grid_with_its_remedy(card, capsys, line, remedy):
+    card(line)
+    with pytest.raises(InputError, match=f"driver {line.split(', ')[1]}.*{remedy}.*\nPRESET=small"):
+        check.main(["--find-preset"])
+    assert metrics.parse_device("auto").type == "cpu" and remedy in capsys.readouterr().err
+
+
+def test_mps_is_the_default_where_it_is_and_refuses_compile(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert metrics.parse_device("auto").type == metrics.parse_device("mps").type == "mps"
+    with pytest.raises(InputError, match="Leave it out on MPS"):
+        gan.main(["--compile"])
+
+
+def test_tf32_is_switched_without_a_warning_and_back():
+    def state():
+        matmul = torch.backends.cuda.matmul
+        return matmul.fp32_precision if hasattr(torch.backends.cudnn, "conv") else matmul.allow_tf32
+
+    before = state()
+    with devices.tf32(True):
+        assert state() in ("tf32", True)
+    assert state() == before
+
+
+def test_help_is_printed_in_a_windows_code_page():
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    result = subprocess.run(
+        [sys.executable, ROOT / "gan.py", "--help"], env=env, capture_output=True
+    )
+    assert result.returncode == 0 and b"--m-error" in result.stdout
+
+
+def test_each_u_net_denoises_only_its_own_rows(digits):
+    model, rows = ddpm.ProReGen(digits.layout, replace(ddpm.PRESETS["demo"], sample_steps=1)), {}
+    model.m.copy_(torch.eye(10))
+    for name in "mjr", "res":
+        last = getattr(model, name).net.last
+        last.register_forward_pre_hook(lambda net, h, name=name: rows.update({name: len(h[0])}))
+    metrics.generate(model.sample, metrics.every_pair(digits, 1), 0, "cpu")
+    assert rows == {"mjr": 10, "res": 90}
+    assert len(model.sample(metrics.every_pair(digits, 1)[:1])) == 1  # none for the second
+
+
+def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, capsys):
+    rates = estimate.cache(lambda s, is_captured, device: ({"I": 1.0, "II": 2.0}, 0.5))
+    monkeypatch.setattr(estimate, "rates", rates)
+    monkeypatch.setattr(estimate, "scoring_rates", lambda *args: (1800.0, 0.0))
+    line = "python gan.py --steps1 3600 --steps2 1800 --samples 3600 --seed"
+    lines = [f"{line} 0", f"{line} 1", f"{line} 1 --stage1 runs/later"]
+    estimate.report(lines, "small", torch.device("cpu"), Path())
+    assert "4.0 hours a seed, and 8.0 hours for all 2, of which 3.0 is" in capsys.readouterr().out
+
+
+def test_the_check_passes_on_a_cpu(tiny_presets, known_worst_pair, monkeypatch, capsys):
+    lines = "python vae.py --preset demo\npython -m beyond.edit --preset demo --dataset celeba"
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: False, read=lambda: lines))
+    check.main(["--preset", "demo"])
+    assert "ok: 2 kinds of run" in capsys.readouterr().out
+    with pytest.raises(InputError, match="differ"):
+        check.require_alike("these", torch.tensor([1.0]), torch.tensor([1.1]))
+
+
+GPUS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpu_gives_the_cpus_losses_and_resumes(device, data_dir):
+    check.compare_with_cpu("demo", torch.device(device))
+    check.resume_and_score("demo", torch.device(device), data_dir)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpus_run_is_sampled_on_a_cpu(family, device):
+    run(family, "run", "--device", device, *["--compile"] * (device == "cuda"))
+    family.main(["--sample", "run", "--samples", "2", "--device", "cpu"])
+    assert len(list(Path("samples").glob("*.png"))) == 2
+
+
+@pytest.mark.cuda
+def test_captured_steps_match_eager_ones():
+    check.compare_with_eager("demo", torch.device("cuda"))

@@ -1,0 +1,151 @@
+"""Is this machine ready for the grid, and how long will it take? `bash run_all.sh check` runs it.
+
+bash run_all.sh list | python -m tools.check --preset paper
+python -m tools.check --find-preset     # print the preset that suits this machine
+python -m tools.check --capture         # succeed if --compile takes the steps that eager mode does
+"""
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+if not __package__:  # started as a file, so the clone is not on the path
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import data
+import gan
+import metrics
+from beyond import plus
+from data import InputError
+from records.devices import cuda_works, trouble_with_card
+from tools import estimate, models
+from tools.benchmarks.rehearsal import Rehearsal, made_up, rehearse
+
+
+class DrawnOnTheCpu(TorchFunctionMode):
+    """Each device has its own generator. Under this, they all get the CPU's numbers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.randn_like:
+            return torch.randn(args[0].shape).to(args[0])
+        if func in (torch.rand, torch.randn, torch.randint) and "device" in kwargs:
+            return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
+        return func(*args, **kwargs)
+
+
+def losses_of(s: Any, run: Rehearsal) -> torch.Tensor:
+    layout, images = made_up("cmnist")
+    torch.manual_seed(0)
+    rehearse(layout, images, s, run)
+    return torch.tensor([float(loss) for losses in run.losses for loss in losses.values()])
+
+
+def require_alike(what: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """TF32 and bf16 round to two or three digits, and a GAN's steps enlarge that."""
+    if not torch.allclose(ours, theirs, rtol=0.05, atol=0.02):
+        raise InputError(f"{what} differ: {ours.tolist()} and {theirs.tolist()}.")
+    print(f"ok: {what} agree", flush=True)
+
+
+def compare_with_cpu(preset: str, device: torch.device) -> None:
+    for name, script in models.SCRIPTS.items():
+        s = replace(script.preset(preset, "cmnist"), batch2=4)
+        s = s if name == "edit" else replace(s, batch1=4)
+        with DrawnOnTheCpu():
+            here, there = (losses_of(s, Rehearsal(where, 1)) for where in (device, "cpu"))
+        require_alike(f"the {name} losses on {device} and on the CPU", here, there)
+
+
+def compare_with_eager(preset: str, device: torch.device) -> None:
+    if device.type != "cuda":
+        raise InputError("steps are captured on CUDA only.")
+    every = [script.preset(preset, "cmnist") for script in models.SCRIPTS.values()]
+    every += [plus.adapted(s) for s in every if s.model in ("gan", "ddpm")]
+    for s in every:
+        if s.model in ("gan", "edit"):  # their duel enlarges rounding, unless its steps are short
+            s = replace(
+                s, **{key: getattr(s, key) / 10 for key in vars(s) if key.startswith("lr_")}
+            )
+        eager, graph = (losses_of(s, Rehearsal(device, 18, capture=on)) for on in (False, True))
+        require_alike(f"captured and eager {s.model} losses", graph, eager)
+
+
+def resume_and_score(preset: str, device: torch.device, data_dir: Path) -> None:
+    """A real run on Colored-MNIST, which also fetches what the grid's first run would."""
+    flags = f"--preset {preset} --device {device} --steps1 4 --samples 100".split()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        for name, steps in ("whole", "4"), ("resumed", "2"), ("resumed", "4"):
+            gan.main(
+                [
+                    *flags,
+                    "--data-dir",
+                    str(data_dir),
+                    "--steps2",
+                    steps,
+                    "--out",
+                    f"{folder}/{name}",
+                ]
+            )
+        whole, resumed = (
+            metrics.load_checkpoint(Path(folder, name)) for name in ("whole", "resumed")
+        )
+    print("ok: a run is trained, saved and scored")
+    heads = (
+        torch.cat(
+            [w.flatten() for name, w in state["weights"].items() if name.startswith("res.G.")]
+        )
+        for state in (whole, resumed)
+    )
+    gap = float(torch.sub(*heads).abs().mean())
+    if gap > (whole["settings"]["lr_res"] / 4 if device.type != "cpu" else 0):  # a step is about lr
+        raise InputError(f"a resumed run's weights are {gap:.2g} from an unbroken one's.")
+    print("ok: a resumed run ends as an unbroken one does", flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description="Try this machine on the grid from standard input."
+    )
+    add = parser.add_argument
+    add("--preset", default="small", choices=("demo", "small", "paper"), help="default: small")
+    add("--find-preset", action="store_true", help="only print the preset for this machine")
+    add("--capture", action="store_true", help="only compare --compile with eager steps")
+    add("--device", default="auto", help="default: a GPU if found")
+    data.add_data_dir(parser)
+    args = parser.parse_args(argv)
+    if (args.find_preset or args.preset == "paper") and (trouble := trouble_with_card()):
+        raise InputError(f"{trouble}\nPRESET=small asks for the CPU's grid instead.")
+    if args.find_preset:
+        return print("paper" if cuda_works() else "small")
+    try:
+        device = metrics.parse_device(args.device)
+    except argparse.ArgumentTypeError as error:
+        parser.error(str(error))
+    if args.capture:
+        return compare_with_eager(args.preset, device)
+
+    lines = [] if sys.stdin.isatty() else sys.stdin.read().splitlines()
+    if not lines:
+        raise InputError(
+            "give the grid's commands on standard input, or run: bash run_all.sh check"
+        )
+    print(
+        f"Checking the {args.preset} preset on {metrics.provenance(device)['hardware']}", flush=True
+    )
+    resume_and_score(args.preset, device, args.data_dir)
+    if device.type != "cpu":
+        compare_with_cpu(args.preset, device)
+    estimate.report(lines, args.preset, device, args.data_dir)
+
+
+if __name__ == "__main__":
+    metrics.exit_on_error(main)
