@@ -32,7 +32,7 @@ T = 1000  # noise levels, numbered from 0
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """With the dataset and the seed, all that decides a run's result. Any takes --set."""
+    """All that decides a run's result. The defaults are the small preset, and our choice."""
 
     model: str = "ddpm"
     width: int = 32  # channels of the U-Net's first level; the others have twice as many

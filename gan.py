@@ -33,7 +33,7 @@ from data import Labels, Layout, Split
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """With the dataset and the seed, all that decides a run's result. Any takes --set."""
+    """All that decides a run's result. These are the plain choices, and PRESETS has ours."""
 
     model: str = "gan"
     latent: int = 32  # length of z
@@ -81,7 +81,7 @@ SMALL = Settings(
 )
 PRESETS = {
     "demo": replace(
-        SMALL, preset="demo", width_g=16, width_d=16, steps1=2000, steps2=1200, samples=2000
+        SMALL, preset="demo", width_g=16, width_d=16, steps1=3500, steps2=800, samples=2000
     ),
     "small": SMALL,
     "paper": replace(  # Table 11's sizes, Table 13's batch and section 5's evaluation
@@ -100,17 +100,8 @@ PRESETS = {
     ),
 }
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
-AFTER_STAGE1 = (
-    *metrics.AFTER_ANY_STAGE1,
-    "head",
-    "head_blocks",
-    "additive",
-    "padding",
-    "mismatch",
-    "m_error",
-    "variant",
-    "lr_critic",
-)
+OF_THE_HEADS = ("head", "head_blocks", "additive", "padding", "mismatch", "m_error")
+AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, *OF_THE_HEADS, "variant", "lr_critic")
 
 
 def preset(name: str, dataset: str) -> Settings:
@@ -170,10 +161,7 @@ class Generator(nn.Module):
         self.colours = nn.Linear(n_c + s.width_g, 2 * layout.channels) if s.two_colours else None
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
-        *body, last = self.layers
-        h = torch.cat([z, c], dim=1)
-        for layer in body:
-            h = layer(h)
+        h, last = self.layers[:-1](torch.cat([z, c], dim=1)), self.layers[-1]
         if self.colours is None:
             return last(h).tanh()  # (B, C, H, W)
         # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
@@ -270,15 +258,13 @@ class Head(nn.Module):
         self.last = conv(widths[-1], layout.channels)
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        c = gamma
+        reach = self.layout.reach(x)  # (B, 1, H, W): it spreads a vector over the image
         if self.table == 10:
             c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1)
-        planes = c[:, :, None, None] * self.layout.reach(x)  # (B, n_c, H, W)
-        if self.table == 10:
             for block, skip in zip(self.blocks, self.skips, strict=True):
-                h = block(torch.cat([h, planes], dim=1)) + skip(h)
+                h = block(torch.cat([h, c[:, :, None, None] * reach], dim=1)) + skip(h)
         else:
-            h = torch.cat([h, planes], dim=1)
+            h = torch.cat([h, gamma[:, :, None, None] * reach], dim=1)
             for block in self.blocks:
                 h = block(h)
         # Ours: tanh keeps what D_res hands on within the range that the frozen D_mjr knows.
@@ -347,10 +333,7 @@ def generator_loss(fake: Tensor) -> Tensor:
 
 
 def relativistic_loss(favoured: Tensor, other: Tensor) -> Tensor:
-    """Departure (Jolicoeur-Martineau, 2018): a score need only beat its partner's.
-
-    Partners have the same labels, so the frozen D_mjr's offset for each label cancels.
-    """
+    """Departure (Jolicoeur-Martineau, 2018): in a difference, D_mjr's offset for x1 cancels."""
     return F.softplus(other - favoured).mean()
 
 

@@ -32,7 +32,7 @@ from data import Labels, Layout, Split
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """With the dataset and the seed, all that decides a run's result. Any takes --set."""
+    """All that decides a run's result. These are the plain choices, and PRESETS has ours."""
 
     model: str = "vae"
     latent: int = 16  # length of z
@@ -60,7 +60,7 @@ SMALL = Settings(
     beta=0.3,  # at 1, dark digits are blurred, and so come out too dim in every other colour
     spread=0.7,
     steps1=4000,
-    steps2=2400,
+    steps2=3000,
     batch2=8,
     lr_res=3e-3,
     additive=True,
@@ -146,10 +146,7 @@ class Decoder(nn.Module):
         self.colours = nn.Linear(n_c + s.width, 2 * layout.channels) if s.two_colours else None
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
-        *body, last = self.layers
-        h = torch.cat([z, c], dim=1)
-        for layer in body:
-            h = layer(h)
+        h, last = self.layers[:-1](torch.cat([z, c], dim=1)), self.layers[-1]
         if self.colours is None:
             return last(h).tanh()  # (B, C, H, W)
         # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
@@ -241,15 +238,13 @@ class Head(nn.Module):
         self.last = conv(widths[-1], layout.channels)
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        c = gamma
+        reach = self.layout.reach(x)  # (B, 1, H, W): it spreads a vector over the image
         if self.table == 10:
             c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1)
-        planes = c[:, :, None, None] * self.layout.reach(x)  # (B, n_c, H, W)
-        if self.table == 10:
             for block, skip in zip(self.blocks, self.skips, strict=True):
-                h = block(torch.cat([h, planes], dim=1)) + skip(h)
+                h = block(torch.cat([h, c[:, :, None, None] * reach], dim=1)) + skip(h)
         else:
-            h = torch.cat([h, planes], dim=1)
+            h = torch.cat([h, gamma[:, :, None, None] * reach], dim=1)
             for block in self.blocks:
                 h = block(h)
         # Ours: tanh keeps what E_res hands on within the range that the frozen E_mjr knows.

@@ -37,7 +37,7 @@ class Settings(metrics.RunSettings):
     width: int = 16  # of the editor at full size; twice that at half size
     width_d: int = 24
     steps1: int = 0  # there is no stage I
-    steps2: int = 1500
+    steps2: int = 2000
     batch2: int = 16
     lr_res: float = 2e-3
     keep: float = 1.0  # the weights of the three terms beside the critic's verdict

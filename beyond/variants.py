@@ -1,6 +1,8 @@
 """Where gan.py and ddpm.py hand over, for --variant plus and the longer ablations."""
 
 from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from data import InputError
 
 FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
 OF_THE_PAPERS_STAGE2 = {
-    "gan": ("single_stage", "m_error", "head", "head_blocks", "additive", "padding", "mismatch"),
+    "gan": ("single_stage", *gan.OF_THE_HEADS),
     "ddpm": ("inject", "warm_start"),
 }
 
@@ -32,27 +34,25 @@ def recipe(s: Any) -> tuple[Callable[..., Any], Callable[..., None]]:
     return FAMILIES[s.model].ProReGen, FAMILIES[s.model].train_in_two_stages
 
 
+def plus_preset(model: str, name: str, dataset: str) -> Any:
+    return plus.adapted(FAMILIES[model].preset(name, dataset))
+
+
 def read(model: str, argv: list[str] | None) -> metrics.Command:
     family = FAMILIES[model]
     command = metrics.read_command(family.flags(), argv, family.preset, family.AFTER_STAGE1)
-    if getattr(command.settings, "variant", None) == "plus":
-
-        def preset(name: str, dataset: str) -> Any:
-            return plus.adapted(family.preset(name, dataset))
-
+    if getattr(command.settings, "variant", None) == "plus":  # read again, with its own preset
+        preset = partial(plus_preset, model)
         command = metrics.read_command(family.flags(), argv, preset, family.AFTER_STAGE1)
-        plain = family.Settings()
-        asked = [
-            k
-            for k in OF_THE_PAPERS_STAGE2[model]
-            if command.given.get(k, getattr(plain, k)) != getattr(plain, k)
-        ]
-        command.refuse(asked, "it is for the paper's stage II. Leave --variant plus out.")
+        plain = asdict(family.Settings())
+        changed = {key for key, value in command.given.items() if value != plain[key]}
+        of_heads = sorted(changed & set(OF_THE_PAPERS_STAGE2[model]))
+        command.refuse(of_heads, "it is for the paper's stage II. Leave --variant plus out.")
+    else:
+        command.refuse(["lr_critic"], "it is for --variant plus.")
     if getattr(command.settings, "single_stage", False):
         if command.stage1:
-            raise InputError(
-                "--single-stage has no stage I to take from a run. Leave --stage1 out."
-            )
+            raise InputError("--single-stage has no stage I to take. Leave --stage1 out.")
         command.refuse(["lr_res"], "--single-stage trains at stage I's rates.")
     return command
 

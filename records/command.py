@@ -92,7 +92,10 @@ def read_command(
     if args.x1 is not None or args.x2 is not None or args.balance:
         raise InputError("--x1, --x2 and --balance choose what --sample draws. Add --sample RUN.")
     if args.out and (args.out / "checkpoint.pt").exists():
-        return to_resume(command, args.out, load_checkpoint(args.out))
+        state = load_checkpoint(args.out)
+        if args.stage1 and (args.stage1 / "checkpoint.pt").exists():  # it may have been deleted
+            require_same_stage_one(args.out, state, args.stage1)
+        return to_resume(command, args.out, state)
     return to_train(command, args.out, preset, after_stage1)
 
 
@@ -142,6 +145,15 @@ def stage_one_of(run: Path, state: Checkpoint, steps: int) -> Checkpoint:
     weights = {name: w for name, w in state["weights"].items() if name.startswith("mjr.")}
     seconds = log[-1]["seconds"] if log else 0.0
     return state | {"weights": weights, "step": steps, "seconds": seconds, "log": log}
+
+
+def require_same_stage_one(run: Path, state: Checkpoint, source: Path) -> None:
+    ours, theirs = state["weights"], load_checkpoint(source)["weights"]
+    for name in ours:
+        if name.startswith("mjr.") and not (
+            name in theirs and torch.equal(ours[name], theirs[name])
+        ):
+            raise InputError(f"{run} has another stage I than {source}. Give --out a new folder.")
 
 
 def to_train(

@@ -62,6 +62,9 @@ def test_a_borrowed_stage_one_gives_the_same_run(family):
         with pytest.raises(InputError, match=cause):
             run(family, "c", *flags)
     assert not Path("c").exists()
+    run(family, "other", "--steps1", "2")
+    with pytest.raises(InputError, match="b has another stage I than other"):
+        run(family, "b", "--stage1", "other")
 
 
 def test_a_folder_in_use_is_refused_and_left_alone(family):

@@ -44,7 +44,6 @@ SCORES = ("correctness", "frechet", "coverage", "density")
 PAPER = [  # the GAN on Colored-MNIST at 95%: where, what changed, the group, and SCORES
     ("Table 1", "", "majority", (0.9592, 16.9488, 0.9003, 0.7628)),
     ("Table 1", "", "minority", (0.9256, 17.2562, 0.7519, 0.6089)),
-    ("Table 1", "additive=True", "minority", (0.9256, 17.2562, 0.7519, 0.6089)),
     ("Table 1", "single_stage=True", "majority", (0.9289, 29.0843, 0.7636, 0.5585)),
     ("Table 1", "single_stage=True", "minority", (0.3557, 65.0227, 0.0432, 0.0320)),
     ("Table 12", "m_error=0.5", "minority", (0.8909, 13.6764, 0.8341, 0.6292)),

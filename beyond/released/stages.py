@@ -74,7 +74,7 @@ class GANStage(VAEStage):
             opt_d,
             rates[0],
             rates[1],
-            s.mismatch and self.name == "II",
+            s.mismatch and hasattr(self.model, "res"),
         )
         nets.update_average(i, s.ema)
         return detached(losses)

@@ -1,0 +1,153 @@
+"""Write the tables of scores in the README and the docs, from docs/results.jsonl.
+
+python -m tools.tables                # after the rows or this file have changed
+python -m tools.tables --add runs     # take in finished runs first, in place of their earlier rows
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+
+if not __package__:  # started as a file, so the clone is not on the path
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import data
+import metrics
+from imagesets.files import write_whole
+from metrics import Scores
+from scoring.downstream import TITLES
+from tools import claims, report
+from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
+
+ROOT = Path(__file__).resolve().parent.parent
+ROWS, PAGES = ROOT / "docs/results.jsonl", (ROOT / "README.md", ROOT / "docs/results.md")
+MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def headline(pooled: Pooled) -> str:
+    rows = []
+    for score in "correctness", "coverage":
+        for model, name in claims.FAMILIES.items():
+            runs = (
+                pooled.get(Experiment("small", "cmnist", "0.99", model, method), [])
+                for method in ("naive", "reweight", "proregen")
+            )
+            rows.append(
+                [f"{name}, {score}", *(report.cell(r, "minority", score, "oracle") for r in runs)]
+            )
+    return report.table(["Minority samples", "Naive", "Re-weighted", "**ProReGen**"], rows)
+
+
+def every_run(pooled: Pooled, datasets: list[str], is_editor: bool) -> str:
+    def cell(rows: list[Scores], group: str, score: str) -> str:
+        values = by_seed(rows, group, score, "oracle")
+        if len(values) < 2:
+            return f"{values[0]:.3f}" if values else ""
+        return f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f} [{min(values):.3f}]"
+
+    scores = [
+        (group, score)
+        for group in ("majority", "minority")
+        for score in ("correctness", "coverage")
+    ]
+    scores = scores[2:] if is_editor else scores
+    lines = []
+    for e, rows in sorted(pooled.items()):
+        if e.dataset in datasets and (e.model == "edit") == is_editor:
+            seeds = ", ".join(map(str, sorted({row["settings"]["seed"] for row in rows})))
+            title = e.title + ("" if e.preset == "small" else f" (`{e.preset}`)")
+            copies = max(by_seed(rows, "minority", "memorisation", "oracle"), default=None)
+            real = f"{rows[0]['minority']['real']['correctness']:.3f}"
+            last = real if is_editor else "" if copies is None else f"{copies:.2f}"
+            lines.append(
+                [f"{e.dataset} {e.corr}", title, seeds, *(cell(rows, *s) for s in scores), last]
+            )
+    header = [f"{group.capitalize()} {score}" for group, score in scores]
+    return report.table(
+        ["Set", "Run", "Seeds", *header, "Real images" if is_editor else "Near copies"], lines
+    )
+
+
+def table_1(pooled: Pooled) -> str:
+    runs = [
+        row
+        for row in pooled.get(Experiment("small", "cmnist", "0.95", "gan", "proregen"), [])
+        if row["features"] == "inception"
+    ]
+    lines = []
+    for _, _, group, theirs in report.PAPER[:2]:
+        lines.append([group, "The paper", *map(str, theirs)])
+        lines.append(
+            [
+                group,
+                "Ours",
+                *(report.cell(runs, group, score, "inception") for score in report.SCORES),
+            ]
+        )
+        for real in [row[group]["real"] for row in runs[:1]]:
+            cells = (f"{real[score]:.{1 if score == 'frechet' else 3}f}" for score in report.SCORES)
+            lines.append(
+                [group, f"Real images, {real['n_generated']} against {real['n_real']}", *cells]
+            )
+    return report.table(["Samples", "", "Correctness", "FID", "Coverage", "Density"], lines)
+
+
+def downstream(pooled: Pooled) -> str:
+    rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
+    lines = []
+    for way, title in TITLES.items():
+        found = [row["downstream"]["accuracy"].get(way) for row in rows]
+        lines.append(
+            [title, *(f"{f['worst']:.3f} ± {f['margin']:.3f}" if f else "not run" for f in found)]
+        )
+    lines.append(["Verdict", *(row["downstream"]["verdict"] for row in rows)])
+    return report.table(
+        ["A classifier's worst pair", *(f"`{row['settings']['dataset']}`" for row in rows)], lines
+    )
+
+
+def written(page: str, pooled: Pooled) -> str:
+    """A page with each marked table as the rows give it."""
+    tables = {
+        "headline": headline(pooled),
+        "cmnist": every_run(pooled, ["cmnist"], is_editor=False),
+        "other sets": every_run(pooled, ["mnistcorr", "ccifar", "celeba"], is_editor=False),
+        "editor": every_run(pooled, list(data.DATASETS), is_editor=True),
+        "table 1": table_1(pooled),
+        "downstream": downstream(pooled),
+        "claims": f"{claims.RULE}\n\n{claims.table(pooled, 'small')}",
+        "summary": claims.summary(pooled, "small"),
+    }
+    return MARKED.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", page)
+
+
+def add(source: Path) -> None:
+    def key(row: Scores) -> tuple:
+        return experiment_of(row), row["settings"]["seed"], row["features"]
+
+    rows = {key(row): row for row in read(ROWS)}
+    for run in run_folders(source):
+        for row in read(run):
+            row["settings"]["dataset"] = Path(row["settings"]["dataset"]).name  # no machine's path
+            if (run / "downstream.json").exists():
+                tried = json.loads((run / "downstream.json").read_bytes())
+                row["downstream"] = {name: tried[name] for name in tried if name != "settings"}
+            rows[key(row)] = row
+    write_whole(ROWS, "".join(json.dumps(row) + "\n" for row in rows.values()).encode())
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Write the docs' tables from their rows.")
+    parser.add_argument("--add", type=Path, metavar="RUNS", help="a folder of finished runs")
+    args = parser.parse_args(argv)
+    if args.add:
+        add(args.add)
+    for page in PAGES:
+        write_whole(page, written(page.read_text("utf-8"), pool(read(ROWS))).encode())
+
+
+if __name__ == "__main__":
+    metrics.exit_on_error(main)
