@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
@@ -61,17 +62,22 @@ class Index:
             return cell.removeprefix(root + "/")
         return normal(posixpath.join(root, base, cell)).removeprefix(root + "/")
 
-    def find(self, cell: str, base: str = ".") -> list[str]:
-        """The files that a cell can mean: by path, else by the end of a path, a name or a stem."""
-        for path in self.relative(cell, base), normal(cell):
+    def at(self, cell: str, base: str) -> list[str]:
+        """The file whose whole path a cell gives, if there is one. Windows takes any case."""
+        paths = self.relative(cell, base), normal(cell)
+        for path in paths:
             if path in self.by_path:
                 return [self.by_path[path]]
-        ending = normal(cell).casefold()
+        for path in map(str.casefold, paths):
+            if found := [f for f in self.by_ending.get(path, ()) if normal(f).casefold() == path]:
+                return found
+        is_unlisted = not os.path.isabs(paths[0]) and os.path.isfile(self.folder / paths[0])
+        return [paths[0]] if is_unlisted else []  # hidden, or behind a second link
+
+    def find(self, cell: str, base: str) -> list[str]:
+        """The files that a cell can mean: by path, else by the end of a path, a name or a stem."""
+        ending = re.sub(r"^(\d+)\.0$", r"\1", normal(cell).casefold())  # pandas makes ids floats
         # A path from above the folder, perhaps on another machine, passes through its name.
         _, _, within = f"/{ending}".rpartition(f"/{normal(self.folder.name).casefold()}/")
-        beside = self.relative(cell, base).casefold()
-        for key in beside, ending, within:
-            if found := self.by_ending.get(key):
-                return found
-        path = self.relative(cell, base)  # hidden, or behind a second link
-        return [path] if not posixpath.isabs(path) and os.path.isfile(self.folder / path) else []
+        keys = self.relative(cell, base).casefold(), ending, within
+        return self.at(cell, base) or next(filter(None, map(self.by_ending.get, keys)), [])

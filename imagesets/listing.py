@@ -3,12 +3,12 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
 from . import label_file
-from .base import InputError, Reading
+from .base import InputError, Reading, listed
 from .index import Index, without_suffix
 from .label_file import Record, column_name, text_of, tidy
 
@@ -106,72 +106,99 @@ def find_file_column(
     return best[0]
 
 
+class Table:
+    """One label table, and what its first rows say of how to read it."""
+
+    def __init__(
+        self,
+        path: Path,
+        index: Index,
+        attributes: tuple[str, str],
+        how: Reading,
+        problems: list[str],
+    ) -> None:
+        self.path, self.index, self.base = path, index, os.path.relpath(path.parent, index.folder)
+        rest = label_file.records(path, attributes, problems)
+        if not (first := list(islice(rest, LOOKED_AT))):
+            raise InputError(f"{path} lists no images. Add rows.\n{listed(problems)}".strip())
+        self.records, columns = chain(first, rest), [name for name, _ in first[0][1]]
+        for column in filter(None, (*attributes, how.group, how.file_column)):
+            if columns.count(column) != 1:
+                raise InputError(
+                    f"{path}: {columns.count(column)} columns are called {column!r}, and one must "
+                    f"be. The columns are: {', '.join(columns)}."
+                )
+        self.file_column = how.file_column or find_file_column(
+            path, first, index, self.base, attributes
+        )
+        usual = ("split",) if how.reader == 1 else ("split", "partition")
+        self.split_column = next((c for c in usual if c in columns and c not in attributes), None)
+
+        cells = [str(dict(cells).get(self.file_column)) for _, cells in first]
+        # Where cells are whole paths, a namesake elsewhere does not stand in for a lost file.
+        self.has_paths = 2 * sum(bool(index.at(cell, self.base)) for cell in cells) > len(cells)
+        # A set that was converted, as CelebA was to PNG, keeps the table with the old suffixes.
+        self.is_converted = not any(index.find(cell, self.base) for cell in cells)
+
+    def split_of(self, record: Record) -> str | None:
+        if not self.split_column:
+            return None
+        split = column_name(text_of(record, self.split_column)).removesuffix(".0")
+        if split not in SPLITS | SPLIT_NUMBERS:
+            raise ValueError(f"split is {split!r}. Write train, validation or test.")
+        return split
+
+    def file_named(self, name: str, split: str | None) -> str | None:
+        """None if it is missing. A name that cannot be followed raises ValueError."""
+        if not name:
+            raise ValueError(f"{self.file_column} is empty. Fill it in, or drop the row.")
+        find = self.index.at if self.has_paths else self.index.find
+        files = find(without_suffix(name) if self.is_converted else name, self.base)
+        if len(files) > 1 and split:  # each split may number its images from 0
+            files = [file for file in files if split in map(split_named, file.split("/"))] or files
+        if len(files) > 1:
+            raise ValueError(
+                f"{name} can be {files[0]} or {files[1]}. "
+                "Give its path, or name a column of paths with --file-column."
+            )
+        is_within = not self.base.startswith("..")
+        if not files and is_within and os.path.isabs(self.index.relative(name, self.base)):
+            raise ValueError(f"{name} is outside the folder. Copy the image into it.")
+        return files[0] if files else None
+
+
 def read_table(
-    table: Path,
-    index: Index,
+    table: Table,
+    own_split: str | None,
     attributes: tuple[str, str],
     how: Reading,
     limit: int,
     listing: Listing,
 ) -> None:
-    records = label_file.records(table, attributes, listing.problems)
-    if not (first := list(islice(records, LOOKED_AT))):
-        raise InputError("\n".join([f"{table} lists no images. Add rows.", *listing.problems[:20]]))
-    base, columns = os.path.relpath(table.parent, index.folder), [name for name, _ in first[0][1]]
-    for column in filter(None, (*attributes, how.group, how.file_column)):
-        if columns.count(column) != 1:
-            raise InputError(
-                f"{table}: {columns.count(column)} columns are called {column!r}, and one must be. "
-                f"The columns are: {', '.join(columns)}."
-            )
-    file_column = how.file_column or find_file_column(table, first, index, base, attributes)
-    split_columns = ("split",) if how.reader == 1 else ("split", "partition")
-    split_column = next((c for c in split_columns if c in columns and c not in attributes), None)
-    listing.notes.append(f"Labels: {table}, whose {file_column!r} column names the images")
-    # A set that was converted, as CelebA was to PNG, keeps the table with the old suffixes.
-    is_converted = not any(
-        index.find(str(dict(cells).get(file_column)), base) for _, cells in first
+    listing.notes.append(
+        f"Labels: {table.path}, whose {table.file_column!r} column names the images"
     )
-
-    for n, record in enumerate(chain(first, records), len(listing.rows)):
+    for n, record in enumerate(table.records, len(listing.rows)):
         if n >= limit:
             raise InputError(
-                f"{table} lists more than {limit:,} images, the most that are held in memory "
+                f"{table.path} lists more than {limit:,} images, the most that are held in memory "
                 "at this size. Drop rows, or lower --size."
             )
-        where = f"{table}, row {record[0]}"
+        where = f"{table.path}, row {record[0]}"
         try:
-            name, values = (
-                text_of(record, file_column),
-                [tidy(text_of(record, a)) for a in attributes],
-            )
-            split = column_name(text_of(record, split_column)) if split_column else None
-            group = tidy(text_of(record, how.group)) if how.group else ""
+            values = [tidy(text_of(record, attribute)) for attribute in attributes]
             if is_left_out(values, how, listing):
                 continue
-            if not name:
-                raise ValueError(f"{file_column} is empty. Fill it in, or drop the row.")
-            if split is not None and split not in SPLITS | SPLIT_NUMBERS:
-                raise ValueError(f"split is {split!r}. Write train, validation or test.")
-            files = index.find(without_suffix(name) if is_converted else name, base)
-            if len(files) > 1:
-                raise ValueError(
-                    f"{name} can be {files[0]} or {files[1]}. "
-                    "Give its path, or name a column of paths with --file-column."
+            name, split = text_of(record, table.file_column), table.split_of(record) or own_split
+            group = tidy(text_of(record, how.group)) if how.group else ""
+            if file := table.file_named(name, split):
+                listing.rows.append(Row(where, file, (values[0], values[1]), split, group))
+            else:
+                listing.missing.append(
+                    f"{where}: {name} is missing. Restore it, or correct its name."
                 )
-            if (
-                not files
-                and os.path.isabs(index.relative(name, base))
-                and base.split(os.sep)[0] != ".."
-            ):
-                raise ValueError(f"{name} is outside the folder. Copy the image into it.")
         except ValueError as problem:
             listing.problems.append(f"{where}: {problem}")
-            continue
-        if files:
-            listing.rows.append(Row(where, files[0], (values[0], values[1]), split, group))
-        else:
-            listing.missing.append(f"{where}: {name} is missing. Restore it, or correct its name.")
 
 
 def is_left_out(values: list[str], how: Reading, listing: Listing) -> bool:
@@ -183,6 +210,11 @@ def is_left_out(values: list[str], how: Reading, listing: Listing) -> bool:
     return bool(ignored) or not all(values)
 
 
+def without_split(names: list[str]) -> list[str]:
+    at = next((i for i, name in enumerate(names) if split_named(name)), len(names))
+    return names[:at] + names[at + 1 :]
+
+
 def read_subfolders(index: Index, how: Reading, limit: int, listing: Listing) -> None:
     """Two levels of them, besides those of splits and any that hold the whole set."""
     if how.file_column or how.group:
@@ -191,9 +223,10 @@ def read_subfolders(index: Index, how: Reading, limit: int, listing: Listing) ->
         raise InputError(
             f"{index.folder} holds more than {limit:,} images. Remove some, or lower --size."
         )
-    levels = [
-        [tidy(n) for n in path.split("/")[:-1] if not split_named(n)] for path in index.images
-    ]
+    levels = [[tidy(name) for name in path.split("/")[:-1]] for path in index.images]
+    # "train" can be a vehicle. It is a split if two levels are left, or its neighbours are splits.
+    if any(len(names) > 2 for names in levels) or all(n and split_named(n[0]) for n in levels):
+        levels = [without_split(names) for names in levels]
     shared = len(os.path.commonprefix(levels))
     deep_enough = [names for names in levels if len(names) >= 2]
     if not deep_enough:
@@ -219,12 +252,10 @@ def read(folder: Path, attributes: tuple[str, str], how: Reading, limit: int) ->
     """The rows, sorted by their files, so that their order in a table changes nothing."""
     index, listing = Index(Path(os.path.abspath(folder))), Listing()
     tables = [Path(how.labels)] if how.labels else find_tables(index, attributes)
-    for table in tables:
-        n = len(listing.rows)
-        read_table(table, index, attributes, how, limit, listing)
-        if len(tables) > 1:  # each is a split's
-            split = split_named(table.stem) or split_named(table.parent.name)
-            listing.rows[n:] = [replace(row, split=row.split or split) for row in listing.rows[n:]]
+    for path in tables:
+        own_split = split_named(path.stem) or split_named(path.parent.name)
+        table = Table(path, index, attributes, how, listing.problems)
+        read_table(table, own_split if len(tables) > 1 else None, attributes, how, limit, listing)
     if not tables:
         read_subfolders(index, how, limit, listing)
 

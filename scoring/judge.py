@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -18,6 +19,13 @@ Classifier = Callable[[Tensor], tuple[Tensor, Tensor]]  # images to the logits o
 
 FEATURES = ("oracle", "inception")
 MAX_COMPARED = 1800  # images a side, except in the paper preset
+
+
+def statistics() -> ModuleType:
+    """They stand in metrics.py, where a reader looks for them. That file imports this one."""
+    import metrics
+
+    return metrics
 
 
 class Judge:
@@ -69,7 +77,7 @@ class Judge:
             for prefix, right in (("", right1 & right2), ("x1_", right1), ("x2_", right2))
         }
         n = float(weight.sum() ** 2 / weight.square().sum())  # uneven pairs count as fewer images
-        interval = metrics.wilson_interval(scores["correctness"], n) if len(split) else None
+        interval = statistics().wilson_interval(scores["correctness"], n) if len(split) else None
         return scores | {"interval": interval, "n_judged": len(split)}
 
     def worst_pair(self) -> Scores:
@@ -88,6 +96,7 @@ class Judge:
         return split[rank_within(self.layout.pair(split)) < counts[split.x1, split.x2]]
 
     def distances(self, real: Split, fake: Split, keep: bool = False) -> Scores:
+        metrics = statistics()
         frechet = density = coverage = None  # not measured
         if min(len(real), len(fake)) > metrics.K:
             features = self.embed(real.images, keep=True), self.embed(fake.images, keep)
@@ -99,7 +108,9 @@ class Judge:
     def copied(self, split: Split) -> Scores:
         """Equally many of each pair, since the search through the training set is slow."""
         rows = rank_within(self.layout.pair(split)).argsort(stable=True)[:MAX_COMPARED]
-        return {"memorisation": metrics.memorisation(split.images[rows], self.dataset.train.images)}
+        return {
+            "memorisation": statistics().memorisation(split.images[rows], self.dataset.train.images)
+        }
 
     def score_group(self, samples: Split) -> Scores | None:
         if len(samples) == 0:
@@ -150,7 +161,3 @@ def accuracy(classify: Classifier, judge: Judge) -> Scores:
                 right = torch.cat(parts).argmax(1).cpu() == getattr(real, name)
                 scores[group][name] = float(right.double().mean())
     return scores
-
-
-# The statistics stand in metrics.py, where a reader looks for them. That file imports this one.
-import metrics  # noqa: E402

@@ -7,7 +7,7 @@ import torch
 import baselines
 import data
 import metrics
-from records import devices
+from records import devices, run
 from scoring import oracle
 from tools import models
 
@@ -87,9 +87,16 @@ def family(request, tiny_presets):
     return baselines.FAMILIES[request.param]
 
 
+def blank_cells(sampler, dataset, seed, device):
+    return torch.zeros(dataset.layout.n1, dataset.layout.n2, 3, 28, 28, dtype=torch.uint8)
+
+
 @pytest.fixture
-def known_worst_pair(monkeypatch, judge):
-    """For runs that share one oracle: finding its worst pair again is a quarter of each."""
+def quick_runs(monkeypatch, judge):
+    """For runs that share one oracle. Its worst pair, the search for copies and the picture
+    during training are half of each."""
+    monkeypatch.setattr(metrics.Judge, "copied", lambda self, split: {"memorisation": None})
+    monkeypatch.setattr(run, "draw_cells", blank_cells)
     monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
 
 

@@ -14,15 +14,17 @@ from tools import compare
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("name", [*baselines.FAMILIES, "baselines"])
-def test_a_script_ends_on_bad_input_with_one_line(name):
-    command = [sys.executable, ROOT / f"{name}.py", "--sample", "nowhere"]
-    result = subprocess.run(command, capture_output=True, text=True)
+@pytest.mark.parametrize(
+    "command", ["vae.py --sample", "baselines.py --sample", "-m beyond.edit --sample", "metrics.py"]
+)
+def test_a_script_ends_on_bad_input_with_one_line(command):
+    words = [sys.executable, *command.split(), "nowhere"]
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr.startswith("error: nowhere holds no") and result.stderr.count("\n") == 1
+    assert result.stderr.startswith("error: nowhere ") and result.stderr.count("\n") == 1
 
 
-def test_compare_shows_each_runs_scores_and_grid(capsys, known_worst_pair):
+def test_compare_shows_each_runs_scores_and_grid(capsys, quick_runs):
     flags = "--preset demo --corr 0.95 --device cpu --steps1 1 --steps2 1 --samples 100"
     gan.main([*flags.split(), "--out", "a"])
     baselines.main([*flags.split(), "--method", "naive", "--out", "b"])

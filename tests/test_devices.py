@@ -20,7 +20,7 @@ from beyond import plus
 from data import InputError
 from records import capture, devices
 from tools import check, estimate, models
-from tools.benchmarks.rehearsal import Rehearsal
+from tools.benchmarks.rehearsal import Rehearsal, made_up, rehearse
 
 ROOT = Path(__file__).parent.parent
 
@@ -145,13 +145,23 @@ def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, 
     assert "4.0 hours a seed, and 8.0 hours for all 2, of which 3.0 is" in capsys.readouterr().out
 
 
-def test_the_check_passes_on_a_cpu(tiny_presets, known_worst_pair, monkeypatch, capsys):
+def test_the_check_passes_on_a_cpu(tiny_presets, quick_runs, monkeypatch, capsys):
     lines = "python vae.py --preset demo\npython -m beyond.edit --preset demo --dataset celeba"
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: False, read=lambda: lines))
     check.main(["--preset", "demo"])
     assert "ok: 2 kinds of run" in capsys.readouterr().out
     with pytest.raises(InputError, match="differ"):
         check.require_alike("these", torch.tensor([1.0]), torch.tensor([1.1]))
+
+
+@pytest.mark.parametrize("name", ["vae", "gan", "ddpm"])
+def test_for_the_comparison_another_device_gets_every_draw_from_the_cpu(tiny_presets, name):
+    s, states = models.SCRIPTS[name].PRESETS["demo"], []
+    for device in "cpu", "meta":
+        with check.DrawnOnTheCpu():
+            rehearse(*made_up("cmnist"), s, Rehearsal(device, 1))
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
 
 
 GPUS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]

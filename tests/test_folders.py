@@ -67,6 +67,7 @@ def assert_read_rightly(dataset, held_out=None):
         ("deep/er/{i}.png", "id,path,shape,ground", "9{i}9,deep/er/{i}.png,{x1},{x2}"),
         ("images/{i}.png", "Image ID,shape,ground", "{i}.PNG,{x1},{x2}"),
         ("{x1}/{i:04}.png", "id,shape,ground", "{i},{x1},{x2}"),
+        ("{i}.png", "id,shape,ground", "{i}.0,{x1},{x2}"),
         ("{i}.png", "path,shape,ground", "D:\\work\\set\\{i}.png,{x1},{x2}"),
         (unicodedata.normalize("NFD", "é{i}.png"), "file_name,shape,ground", "é{i}.png,{x1},{x2}"),
         ("{i}.png", "40\nshape ground", "{i}.jpg  {x1} {x2}"),  # CelebA's list, and its PNG release
@@ -116,6 +117,19 @@ def test_what_the_user_holds_out_is_never_trained_on(way):
             table(name=name.format("test"), rows=range(32, N)),
         )
     assert_read_rightly(load(), held_out=range(32, N))
+
+
+def test_a_namesake_does_not_stand_in_for_a_lost_file():
+    write(), write("thumbnails/{i}.png"), table()
+    Path("set/3.png").unlink()
+    with pytest.raises(InputError, match="row 5: 3.png is missing"):
+        load()
+
+
+def test_a_class_may_be_called_train():
+    write("{x1}/{x2}/{i}.png")
+    Path("set/a").rename("set/train")
+    assert load().layout.x1_names == ("b", "train")
 
 
 def test_swap_keeps_each_level_of_subfolders_with_its_attribute():

@@ -114,7 +114,7 @@ def test_a_baselines_summed_steps_agree_with_the_flags_that_made_them(unpacked):
         baselines.main([*argv, "5"])
 
 
-def test_a_program_of_the_first_release_trains_what_the_script_does(family, known_worst_pair):
+def test_a_program_of_the_first_release_trains_what_the_script_does(family, quick_runs):
     parser = argparse.ArgumentParser()
     family.add_arguments(parser)
     args = parser.parse_args(DEMO)

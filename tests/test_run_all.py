@@ -83,7 +83,7 @@ def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, prese
     assert {e for e in experiments if not e.changes and e.model != "edit"} == cells
 
 
-def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, known_worst_pair, monkeypatch):
+def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, quick_runs, monkeypatch):
     pooled = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
     monkeypatch.setattr(judge, "load_inception", lambda data_dir: pooled)
     listed = run_all("list", PRESET="demo", SEEDS="0", DATASET="cmnist mnistcorr").stdout

@@ -25,7 +25,7 @@ from records.formats import save_checkpoint
 
 
 @pytest.fixture
-def family(tiny_presets, known_worst_pair):
+def family(tiny_presets, quick_runs):
     return gan
 
 

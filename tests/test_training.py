@@ -15,7 +15,7 @@ import vae
 from tools import models
 from tools.benchmarks.rehearsal import Rehearsal
 
-pytestmark = pytest.mark.usefixtures("known_worst_pair")
+pytestmark = pytest.mark.usefixtures("quick_runs")
 READ_THE_LABELS = {
     "vae": {"mjr.G.layers.0.weight", "mjr.G.colours.weight", "mjr.E.from_c.weight"},
     "gan": {
