@@ -62,6 +62,7 @@ class Settings(metrics.RunSettings):
     # Our recipe, which the presets turn on:
     relativistic: bool = False  # a departure: D compares ŷ with a real y of the same labels
     mismatch: bool = False  # a departure: to D_res, a real y under another x2 is a fake too
+    keep: float = 0.0  # a departure: what it costs G_res to change the backbone's shapes
     two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
     padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
 
@@ -69,13 +70,14 @@ class Settings(metrics.RunSettings):
 SMALL = Settings(
     batch1=32,  # when time is short, many small batches get further than a few large ones
     batch2=8,
-    steps2=1600,
+    steps2=1800,
     lr_g=2e-3,
     lr_d=1e-3,
     ema=0.99,
     additive=True,
     relativistic=True,
     mismatch=True,
+    keep=20.0,
     two_colours=True,
     padding="replicate",
 )
@@ -100,15 +102,15 @@ PRESETS = {
     ),
 }
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
-OF_THE_HEADS = ("head", "head_blocks", "additive", "padding", "mismatch", "m_error")
+OF_THE_HEADS = ("head", "head_blocks", "additive", "padding", "mismatch", "keep", "m_error")
 AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, *OF_THE_HEADS, "variant", "lr_critic")
 
 
 def preset(name: str, dataset: str) -> Settings:
     """A preset, with the heads and the form that appendix D gives this dataset."""
     s = PRESETS[name]
-    if dataset == "mnistcorr":  # grey, and its only other x2 has γ = 0, which gives a mismatch away
-        return replace(s, head=9, two_colours=False, mismatch=False)
+    if dataset == "mnistcorr":  # grey, with an x2 that is a shape, and no third one to mismatch
+        return replace(s, head=9, two_colours=False, mismatch=False, keep=0.0)
     if dataset != "cmnist":  # photos
         head: Literal[7, 10] = 10 if dataset in ("ccifar", "celeba") else 7
         return replace(s, head=head, two_colours=False, additive=False)
@@ -220,6 +222,9 @@ class Backbone(GAN):
     def generate(self, x: Labels) -> Tensor:
         return self.G(self.z(x), self.c(x))
 
+    def attempt(self, x: Labels) -> tuple[Tensor, Tensor | float]:
+        return self.generate(x), 0.0
+
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
         return self.D(y, self.c(x))
 
@@ -277,6 +282,12 @@ def within_range(y: Tensor) -> Tensor:
     return leaky + (y.clamp(-1, 1) - leaky).detach()
 
 
+def shape_change(before: Tensor, after: Tensor) -> Tensor:
+    """Zero for a new colour or brightness. It rises when a figure fades or its ground fills."""
+    before, after = ((y + 1).mean(1).flatten(1) for y in (before, after))
+    return 1 - F.cosine_similarity(before, after).mean()
+
+
 class ProReGen(nn.Module):
     """The backbone with a head on each of its networks. It is used as the backbone is."""
 
@@ -305,8 +316,11 @@ class ProReGen(nn.Module):
         out = G_res(y_mjr, gamma, x)
         return within_range(y_mjr + 2 * out) if self.s.additive else out  # ±2: black to white
 
-    def generate(self, x: Labels) -> Tensor:
-        return self.convert(self.res.G, self.mjr.sample(x), self.gamma(x), x)
+    def attempt(self, x: Labels) -> tuple[Tensor, Tensor | float]:
+        """ŷ for training, and what it costs besides D's verdict."""
+        y_mjr = self.mjr.sample(x)
+        y_hat = self.convert(self.res.G, y_mjr, self.gamma(x), x)
+        return y_hat, self.s.keep * shape_change(y_mjr, y_hat)
 
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
         """Eq. 5: D_res turns a minority image into one that the frozen D_mjr can judge."""
@@ -365,7 +379,7 @@ def step(
 ) -> dict[str, Tensor]:
     """One update of D, and then one of G."""
     D, is_relativistic = model.discriminate, model.s.relativistic
-    y, y_hat = data.to_float(batch.images), model.generate(batch)
+    y, (y_hat, cost) = data.to_float(batch.images), model.attempt(batch)
 
     real, fake = D(y, batch), D(y_hat.detach(), batch)
     loss_d = relativistic_loss(real, fake) if is_relativistic else discriminator_loss(real, fake)
@@ -377,7 +391,7 @@ def step(
 
     fake = D(y_hat, batch)
     loss_g = relativistic_loss(fake, real.detach()) if is_relativistic else generator_loss(fake)
-    descend(opt_g, loss_g, lr_g)
+    descend(opt_g, loss_g + cost, lr_g)
     return {"loss_g": loss_g, "loss_d": loss_d}
 
 

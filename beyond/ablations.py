@@ -47,10 +47,11 @@ class SingleStage(WrongM):
 
     n: int
 
-    def generate(self, x: Labels) -> Tensor:
+    def attempt(self, x: Labels) -> tuple[Tensor, Tensor | float]:
         y, rare = self.mjr.generate(x), x[: self.n]
         converted = self.convert(self.res.G, y[: self.n], self.gamma(rare), rare)
-        return torch.cat([converted, y[self.n :]])
+        cost = self.s.keep * gan.shape_change(y[: self.n].detach(), converted)
+        return torch.cat([converted, y[self.n :]]), cost * self.n / len(x)
 
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
         rare = x[: self.n]

@@ -25,7 +25,7 @@ R1, SHIFT_COST = 3.0, 0.005  # weights in the GAN's losses
 def adapted(s: Any) -> Any:
     """A family's preset, with the rate and the batch that this stage II takes."""
     if s.model == "gan":  # and none of the choices that concern the paper's heads
-        s = replace(s, additive=False, mismatch=False, padding="zeros", head=7)
+        s = replace(s, additive=False, mismatch=False, keep=0.0, padding="zeros", head=7)
     lr_res = {"gan": 5e-3, "ddpm": 1e-2}[s.model]
     return replace(s, variant="plus", lr_res=lr_res, batch2=16)
 

@@ -13,7 +13,7 @@ from imagesets.base import rank_within
 from imagesets.files import cached
 from scoring.inception import inception_features, load_inception
 from scoring.oracle import load_oracle
-from scoring.tables import CORRECTNESS, MIN_JUDGED, WEAK, Scores, describe_oracle
+from scoring.tables import CORRECTNESS, MIN_JUDGED, TRUSTED, Scores, describe_oracle
 
 Classifier = Callable[[Tensor], tuple[Tensor, Tensor]]  # images to the logits of x1 and of x2
 
@@ -133,7 +133,7 @@ class Judge:
             scores["real"] |= dict.fromkeys((*CORRECTNESS, "interval", "memorisation"))
         # The oracle cannot vouch for a group's samples if it cannot name the real ones.
         of_real = scores["real"]["correctness"]
-        return scores | {"oracle_too_weak": of_real is None or of_real < WEAK}
+        return scores | {"oracle_too_weak": of_real is None or of_real < TRUSTED}
 
     def score(self, samples: Split) -> Scores:
         is_empty = self.layout.counts(self.dataset.train) == 0

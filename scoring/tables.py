@@ -6,6 +6,7 @@ Scores = dict[str, Any]
 
 CORRECTNESS = ("correctness", "x1_correctness", "x2_correctness")
 MIN_JUDGED = 5  # held-out images, below which the oracle's accuracy is not measured
+TRUSTED = 0.8  # of a group's real images, which it must name for that group's scores to count
 WEAK = 0.7  # an oracle that names less of some pair's real images is too weak to judge
 
 

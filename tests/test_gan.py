@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import data
 import gan
 
 
@@ -47,3 +48,9 @@ def test_a_mismatch_is_a_real_image_under_another_x2(digits):
     (real, _, right), _, (again, _, wrong), _ = seen
     assert torch.equal(real, again) and torch.equal(right.x1, wrong.x1)
     assert (right.x2 != wrong.x2).all()
+
+
+def test_a_new_colour_is_free_and_a_flooded_ground_is_not(digits):
+    y = data.to_float(digits.train.images[:8])
+    assert gan.shape_change(y, (y.flip(1) + 1) / 2 - 1) == pytest.approx(0, abs=1e-5)
+    assert gan.shape_change(y, y.clamp(min=0)) > 0.4

@@ -130,7 +130,7 @@ def add(source: Path) -> None:
 
     rows = {key(row): row for row in read(ROWS)}
     for run in run_folders(source):
-        for row in read(run):
+        for row in reversed(read(run)):  # so that a second scoring wins
             row["settings"]["dataset"] = Path(row["settings"]["dataset"]).name  # no machine's path
             if (run / "downstream.json").exists():
                 tried = json.loads((run / "downstream.json").read_bytes())

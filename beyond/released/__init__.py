@@ -77,5 +77,7 @@ def forward(module: str, names: dict[str, Any]) -> None:
         return find(f"{STAGES}:stages")(self, train)
 
     names["__getattr__"] = missing
+    if module == "gan":
+        names["ProReGen"].generate = lambda self, x: self.attempt(x)[0]
     for name in {"ProReGen", "Naive", "CausalHVAE"} & names.keys():
         names[name].stages = stages
