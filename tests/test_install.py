@@ -1,12 +1,15 @@
-"""The wheel, and the `proregen` command in it."""
+"""The wheel, with its `proregen` command, and the README's Python."""
 
 import configparser
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+from test_folders import write
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,3 +34,26 @@ def test_the_wheel_holds_one_package_whose_command_works_anywhere(tmp_path):
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "3820 majority, 180 minority" in result.stdout, result.stderr
     assert Path("preview/train.npz").exists()
+
+    write("{x1}/{x2}/{i}.png", folder="photos")
+    for name in "data", "metrics":
+        Path(f"{name}.py").write_text("MINE = True")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    example = (
+        example.replace('"edit", ', '"edit", steps2=2, ').replace("fox", "a").replace("forest", "v")
+    )
+    program = f"""import sys, data
+path = list(sys.path)
+{example}
+import metrics
+from proregen import gan
+assert data.MINE and metrics.MINE and sys.path == path and gan.Stage and "gan" not in sys.modules
+print(next(iter(loader))[0].shape, images.shape)
+print(proregen.load(proregen.__path__[0] + "/assets/pretrained/gan").sample(7, 3, n=2).shape)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=env, capture_output=True, text=True
+    )
+    assert result.stdout.count("3, 32, 32])") == 2 and "[2, 3, 28, 28]" in result.stdout, (
+        result.stderr
+    )

@@ -1,0 +1,40 @@
+"""The finished runs in assets/pretrained, and the tool that cuts a run down to them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import run
+
+import baselines
+import data
+import metrics
+from data import InputError
+from tools import api, export
+
+SHIPPED = Path(__file__).parent.parent / "assets/pretrained"
+
+
+@pytest.mark.parametrize("name", baselines.FAMILIES)
+def test_a_shipped_run_draws_rare_pairs_that_another_oracle_names(name, judge):
+    baselines.FAMILIES[name].main(["--sample", f"assets/pretrained/{name}", "--samples", "100"])
+    samples = data.load_folder(Path("samples"), judge.layout)
+    assert judge.correctness(samples[~judge.layout.is_majority(samples)])["correctness"] > 0.8
+    results = metrics.load_results(SHIPPED / name)
+    assert results["minority"]["correctness"] >= 0.95 and f"{name}.py" in results["command"]
+
+
+def test_they_take_under_6_mb():
+    assert sum(path.stat().st_size for path in SHIPPED.glob("*/*")) < 6e6
+
+
+def test_an_export_draws_what_its_run_does_and_cannot_be_trained(family, quick_runs):
+    run(family, "run")
+    export.main(["run", "--out", "small"])
+    whole, small = (api.load(folder).sample(n=20).int() for folder in ("run", "small"))
+    assert (whole - small).abs().max() <= 2
+    weights = metrics.load_checkpoint(Path("small"))["weights"].values()
+    assert torch.float32 not in {w.dtype for w in weights}
+    for flag in "--out", "--stage1":
+        with pytest.raises(InputError, match="only what sampling needs"):
+            family.main([flag, "small"])
