@@ -1,5 +1,6 @@
 import socket
 from dataclasses import replace
+from functools import lru_cache
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ import torch
 import baselines
 import data
 import metrics
-from records import devices, run
+from imagesets.base import rank_within
+from records import devices, results, run
 from scoring import oracle
 from tools import models
 
@@ -91,13 +93,28 @@ def blank_cells(sampler, dataset, seed, device):
     return torch.zeros(dataset.layout.n1, dataset.layout.n2, 3, 28, 28, dtype=torch.uint8)
 
 
+@lru_cache(8)
+def with_few_held_out(*args, load=data.load, **flags):
+    dataset = load(*args, **flags)
+    pair = dataset.layout.pair(dataset.held_out)
+    return replace(
+        dataset, held_out=dataset.held_out[rank_within(pair) < 120 // len(pair.unique())]
+    )
+
+
 @pytest.fixture
 def quick_runs(monkeypatch, judge):
-    """For runs that share one oracle. Its worst pair, the search for copies and the picture
-    during training are half of each."""
+    """For runs whose scores and pictures are not on trial. Those are two thirds of each."""
+    load = data.load
+
+    def quick_load(name, *args, **flags):
+        return (with_few_held_out if name in data.GENERATED else load)(name, *args, **flags)
+
+    monkeypatch.setattr(data, "load", quick_load)
     monkeypatch.setattr(metrics.Judge, "copied", lambda self, split: {"memorisation": None})
-    monkeypatch.setattr(run, "draw_cells", blank_cells)
     monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
+    for module in run, results:
+        monkeypatch.setattr(module, "draw_cells", blank_cells)
 
 
 @pytest.fixture

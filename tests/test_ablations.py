@@ -103,7 +103,7 @@ def test_swap_reaches_the_flags_the_saved_files_and_a_second_scoring(tiny_preset
     assert again["minority"] == metrics.load_results(Path("run"))["minority"]
 
 
-def test_head_ablations_share_a_stage_one_and_each_gets_its_own_folder(tiny_presets):
+def test_head_ablations_share_a_stage_one_and_each_gets_its_own_folder(tiny_presets, quick_runs):
     gan.main([*DEMO, "--out", "plain"])
     for flags in "--m-error 50%", "--head-blocks 1", "--no-additive":
         gan.main([*DEMO, *flags.split(), "--stage1", "plain"])

@@ -33,7 +33,7 @@ def test_what_cannot_be_measured_says_so(tiny_presets, capsys):
     assert text.count("step on cpu: a plain loop") == 3 and text.count("not measured") == 4
 
 
-def test_the_quality_parts_start_from_the_grids_runs(tiny_presets, monkeypatch, capsys):
+def test_the_quality_parts_start_from_the_grids_runs(tiny_presets, quick_runs, monkeypatch, capsys):
     for script, variant in (gan, "paper"), (ddpm, "plus"):
         script.main(f"--preset demo --corr 0.995 --device cpu --variant {variant}".split())
     monkeypatch.setattr(ddpm, "T", 3)

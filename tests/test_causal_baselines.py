@@ -89,7 +89,7 @@ def test_fine_tuning_changes_one_attribute_at_a_time(zigzags, monkeypatch):
 
 
 def test_fine_tuning_builds_on_the_run_before_it_and_leaves_the_classifiers(
-    tiny_presets, hasty_oracle
+    tiny_presets, hasty_oracle, quick_runs
 ):
     before, after = run("chvae", "before", "--steps2", "0"), run("chvae", "after")
     moved = differing(before, after)

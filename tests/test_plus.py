@@ -19,7 +19,7 @@ PLUS = plus.adapted(gan.PRESETS["demo"])
 
 
 @pytest.mark.parametrize("script", [gan, ddpm])
-def test_it_shares_the_papers_stage_one_and_leaves_it_alone(script, tiny_presets):
+def test_it_shares_the_papers_stage_one_and_leaves_it_alone(script, tiny_presets, quick_runs):
     paper, own = run(script, "paper"), run(script, "own", "--variant", "plus")
     borrowed = run(script, "borrowed", "--variant", "plus", "--stage1", "paper")
     assert not changed(own, borrowed)

@@ -57,7 +57,7 @@ def test_every_name_parameter_default_and_flag_is_still_there(name):
 
 
 @pytest.fixture
-def unpacked(hasty_oracle):
+def unpacked(hasty_oracle, quick_runs):
     with tarfile.open(RELEASE / "runs.tar.xz") as archive:
         archive.extractall(filter="data")
 

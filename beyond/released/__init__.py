@@ -17,8 +17,12 @@ OF_EVERY_SCRIPT = {
     **at(RUNS, "train experiment load_matching load_stage1 compile_networks"),
 }
 MOVED = {
-    "data": at(RUNS, "chosen from_arguments for_training requested"),
+    "data": {
+        **at(RUNS, "chosen from_arguments for_training requested"),
+        **at("imagesets.base", "fixed_rng rank_within"),
+    },
     "metrics": {
+        **at("imagesets.base", "Dataset Labels Layout Split rank_within"),
         **at("imagesets.files", "cached"),
         **at("scoring.oracle", "DIGIT_SIZE ORACLE_VERSION Oracle"),
         **at("scoring.oracle", "oracle_steps train_oracle load_oracle"),
