@@ -108,6 +108,7 @@ def quick_runs(monkeypatch, judge):
     load = data.load
 
     def quick_load(name, *args, **flags):
+        flags["ignore"] = tuple(flags.get("ignore") or ())  # JSON's list is no key for a cache
         return (with_few_held_out if name in data.GENERATED else load)(name, *args, **flags)
 
     monkeypatch.setattr(data, "load", quick_load)
