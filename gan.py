@@ -369,13 +369,7 @@ def falling(i: int, steps: int) -> float:
 
 
 def step(
-    model: Backbone | ProReGen,
-    batch: Split,
-    opt_g: Adam,
-    opt_d: Adam,
-    lr_g: float,
-    lr_d: float,
-    mismatch: bool = False,
+    model: Backbone | ProReGen, batch: Split, opt_g: Adam, opt_d: Adam, lr_g: float, lr_d: float
 ) -> dict[str, Tensor]:
     """One update of D, and then one of G."""
     D, is_relativistic = model.discriminate, model.s.relativistic
@@ -383,7 +377,7 @@ def step(
 
     real, fake = D(y, batch), D(y_hat.detach(), batch)
     loss_d = relativistic_loss(real, fake) if is_relativistic else discriminator_loss(real, fake)
-    if mismatch:  # Reed et al. (2016). Else D_res knows its few images by heart, and ignores x2.
+    if isinstance(model, ProReGen) and model.s.mismatch:  # or D_res learns its few images by heart
         n2 = model.layout.n2
         other = (batch.x2 + torch.randint(1, n2, batch.x2.shape, device=y.device)) % n2
         loss_d = loss_d + relativistic_loss(real, D(y, replace(batch, x2=other)))
@@ -415,7 +409,7 @@ def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metric
     opt_g, opt_d = model.res.optimisers()
     for i in run.steps("II", s.steps2, opt_g, opt_d):
         batch = minority.draw(s.batch2)
-        run.log(learn(model, batch, opt_g, opt_d, s.lr_res, s.lr_res, s.mismatch))
+        run.log(learn(model, batch, opt_g, opt_d, s.lr_res, s.lr_res))
         model.res.update_average(i, s.ema)
 
 

@@ -89,5 +89,5 @@ def train_in_one_stage(
     opt_g, opt_d = both.optimisers()
     for i in run.steps("I", steps, opt_g, opt_d):
         batch, decay = model.draw(majority, minority), gan.falling(i, steps)
-        run.log(learn(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay, s.mismatch))
+        run.log(learn(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
         both.update_average(i, s.ema)

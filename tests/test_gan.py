@@ -44,7 +44,7 @@ def test_a_pixel_that_is_pushed_out_of_range_can_come_back():
 def test_a_mismatch_is_a_real_image_under_another_x2(digits):
     model, batch, seen = gan.ProReGen(digits.layout, gan.PRESETS["demo"]), digits.train.draw(16), []
     model.res.D.register_forward_pre_hook(lambda net, inputs: seen.append(inputs))
-    gan.step(model, batch, *model.res.optimisers(), 1e-3, 1e-3, mismatch=True)
+    gan.step(model, batch, *model.res.optimisers(), 1e-3, 1e-3)
     (real, _, right), _, (again, _, wrong), _ = seen
     assert torch.equal(real, again) and torch.equal(right.x1, wrong.x1)
     assert (right.x2 != wrong.x2).all()
