@@ -101,20 +101,20 @@ PRESETS = {
         save_every=500,
     ),
 }
+RECIPE = ("additive", "relativistic", "mismatch", "keep", "two_colours", "padding", "ema")
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
 OF_THE_HEADS = ("head", "head_blocks", "additive", "padding", "mismatch", "keep", "m_error")
 AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, *OF_THE_HEADS, "variant", "lr_critic")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """A preset, with the heads and the form that appendix D gives this dataset."""
-    s = PRESETS[name]
-    if dataset == "mnistcorr":  # grey, with an x2 that is a shape, and no third one to mismatch
-        return replace(s, head=9, two_colours=False, mismatch=False, keep=0.0)
-    if dataset != "cmnist":  # photos
-        head: Literal[7, 10] = 10 if dataset in ("ccifar", "celeba") else 7
-        return replace(s, head=head, two_colours=False, additive=False)
-    return s
+    """Our recipe is for Colored-MNIST. Other sets get the plain choices, and appendix D's heads."""
+    if dataset == "cmnist":
+        return PRESETS[name]
+    head: Any = {"mnistcorr": 9, "ccifar": 10, "celeba": 10}.get(dataset, 7)
+    if name == "small":  # the larger heads cost a CPU several times as much
+        return Settings(head=head, steps2=1500 if head == 7 else 750)
+    return replace(PRESETS[name], head=head, **{key: getattr(Settings, key) for key in RECIPE})
 
 
 # ------------------------------------------------------------------------------------------------
