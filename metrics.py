@@ -142,6 +142,7 @@ def main(argv: list[str] | None = None) -> None:
     add("source", type=Path, help="a run, a labelled folder, or an .npz with images, x1 and x2")
     data.add_arguments(parser)
     add_arguments(parser)
+    add("--equal-counts", action="store_true", help="compare as few images as `small` does")
     add("--out", type=Path, help="a new JSON file (default for a run: RUN/results-FEATURES.json)")
     parser.set_defaults(**dict.fromkeys(data.CHOSEN_BY))
     args = parser.parse_args(argv)
@@ -167,7 +168,8 @@ def main(argv: list[str] | None = None) -> None:
         dataset = data.from_settings(s, args.data_dir)
     features = args.features or results["features"]
     samples = (data.load_folder if path.is_dir() else data.load_npz)(path, dataset.layout)
-    results |= Judge(dataset, args.data_dir, args.device, features, s["preset"]).score(samples)
+    counts_of = "small" if args.equal_counts else s["preset"]
+    results |= Judge(dataset, args.data_dir, args.device, features, counts_of).score(samples)
     print(table(results))
     if args.out or is_run:
         out = args.out or args.source / f"results-{features}.json"

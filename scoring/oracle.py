@@ -1,5 +1,6 @@
 """The classifier that says what an image shows. It only judges: no model ever learns from it."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -35,15 +36,30 @@ class Oracle(nn.Module):
         return self.x1(features), self.x2(features)
 
 
+class SecondOracle(Oracle):
+    """Another design, to show how far a score depends on its judge: it pools where the first
+    strides, and averages its last map where the first reads every place of it."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self.features = nn.Sequential()
+        for c_in, c_out in pairwise([layout.channels, 16, 32, 64, 128]):
+            conv = nn.Conv2d(c_in, c_out, 3, padding=1, bias=False)
+            pool = nn.MaxPool2d(2, ceil_mode=True) if c_out < 128 else nn.AdaptiveAvgPool2d(1)
+            self.features.extend([conv, nn.BatchNorm2d(c_out), nn.SiLU(), pool])
+        self.features.append(nn.Flatten())
+
+
 def oracle_steps(dataset: Dataset) -> int:
     steps = len(dataset.oracle_train) // 5 + 50  # about a dozen passes
     return min(steps, 6000 if dataset.layout.size > DIGIT_SIZE else 2000)
 
 
-def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
+def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -> dict[str, Tensor]:
     print("Training the oracle, once for this dataset", flush=True)
-    torch.manual_seed(0)
-    oracle, train = Oracle(dataset.layout).to(device), dataset.oracle_train.to(device)
+    torch.manual_seed(int(second))
+    oracle = (SecondOracle if second else Oracle)(dataset.layout).to(device)
+    train = dataset.oracle_train.to(device)
     steps, chance = oracle_steps(dataset), 1 / dataset.layout.counts(train)[train.x1, train.x2]
     is_even = bool(chance.min() == chance.max())
     optimiser = torch.optim.AdamW(oracle.parameters(), weight_decay=0.05, fused=True)
@@ -61,9 +77,12 @@ def train_oracle(dataset: Dataset, device: torch.device) -> dict[str, Tensor]:
     return oracle.cpu().state_dict()
 
 
-def load_oracle(dataset: Dataset, data_dir: Path, device: torch.device) -> Oracle:
-    train, oracle = dataset.oracle_train, Oracle(dataset.layout)
-    path = data_dir / "cache" / f"oracle{ORACLE_VERSION}-{oracle_steps(dataset)}"
+def load_oracle(
+    dataset: Dataset, data_dir: Path, device: torch.device, second: bool = False
+) -> Oracle:
+    train, oracle = dataset.oracle_train, (SecondOracle if second else Oracle)(dataset.layout)
+    name = "second-oracle" if second else "oracle"
+    path = data_dir / "cache" / f"{name}{ORACLE_VERSION}-{oracle_steps(dataset)}"
     sources = [train.images, train.x1, train.x2]
-    oracle.load_state_dict(cached(path, sources, lambda: train_oracle(dataset, device)))
+    oracle.load_state_dict(cached(path, sources, lambda: train_oracle(dataset, device, second)))
     return oracle.to(device).eval()

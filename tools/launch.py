@@ -9,7 +9,8 @@ ROOT = Path(__file__).resolve().parent.parent  # the clone, or the installed pro
 SCRIPTS = {n: ROOT / f"{n}.py" for n in ("vae", "gan", "ddpm", "baselines", "data", "metrics")}
 SCRIPTS |= {"edit": ROOT / "beyond" / "edit.py"}
 SCRIPTS |= {
-    n: ROOT / "tools" / f"{n}.py" for n in ("compare", "downstream", "report", "bench", "claims")
+    n: ROOT / "tools" / f"{n}.py"
+    for n in ("compare", "downstream", "report", "bench", "claims", "rejudge")
 }
 
 
