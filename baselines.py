@@ -73,12 +73,13 @@ class Naive(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
-# Re-weighted: the same, but every pair comes up equally often, however few images it has
+# Re-weighted: the same, but an image comes up the more often, the fewer its pair has
 
 
 class Reweighted(Naive):
     def batches(self, train: Split, device: torch.device) -> Callable[[], Split]:
-        weight = 1 / self.layout.counts(train)[train.x1, train.x2].double()
+        count = self.layout.counts(train)[train.x1, train.x2].double()
+        weight = 1 / count**self.s.evenness  # at 1, as in the paper, all pairs are equally likely
         # Each image owns a stretch of [0, 1] as long as its chance. A uniform number picks one,
         # without the pass over all the weights that multinomial makes for every batch.
         edges = (weight.cumsum(0) / weight.sum())[:-1].float().to(device)
@@ -339,6 +340,12 @@ def usual_settings(method: str, model: str, name: str, dataset: str) -> Any:
     return replace(s, batch1=32, batch2=32) if method == "chvae" else s  # the original's
 
 
+def unused_settings(method: str, model: str) -> set[str]:
+    """Those of the family that make no difference to this baseline."""
+    unused = {*FAMILIES[model].AFTER_STAGE1, "single_stage", "plain"} - {*AFTER_TRAINING, "steps2"}
+    return (unused | {"hidden", *vae.RECIPE}) - {"batch2"} if method == "chvae" else unused
+
+
 def choose(argv: list[str] | None) -> tuple[str | None, str]:
     """The method and the family. They decide the other flags, so they are found first."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -375,11 +382,9 @@ def read(argv: list[str] | None) -> metrics.Command:
     stage2 = ("steps2", "batch2") if method == "chvae" else ()  # the others have no stage II
     preset = partial(usual_settings, method, model)
     command = metrics.read_command(parser, argv, preset, (*AFTER_TRAINING, *stage2))
-    unused = {*FAMILIES[model].AFTER_STAGE1, "single_stage"} - {*AFTER_TRAINING, *stage2, "steps2"}
-    unused |= {"hidden", "beta", "spread", "two_colours"} if method == "chvae" else set()
     if method in OWN_FAMILY and command.compile and command.device.type == "cuda":
         print(f"warning: {method}'s step is not captured, so --compile changes nothing.")
-    command.refuse(sorted(unused), f"{method} has no use for it.")
+    command.refuse(sorted(unused_settings(method, model)), f"{method} has no use for it.")
     return command
 
 

@@ -65,6 +65,14 @@ class Settings(metrics.RunSettings):
     keep: float = 0.0  # a departure: what it costs G_res to change the backbone's shapes
     two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
     padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
+    spread: float = 1.0  # a departure: samples draw z this much nearer to the prior's centre
+    styles: int = 0  # z also picks one of so many styles, which each x1 has for itself
+    columns: int = 0  # a departure: so many learned planes tell G_res its place along a line
+    relativistic_heads: bool = False  # as `relativistic`, but in stage II alone
+    leaky: bool = False  # D_res ends in a leaky clamp, since Table 9's tanh can stick at black
+    tint: float = 0.0  # with mismatch: y keeps its x2, and its colours are this far off instead
+    ema_res: float = 0.997  # as ema, for G_res
+    plain: bool = False  # which reading of single_stage: see beyond/ablations.py
 
 
 SMALL = Settings(
@@ -74,16 +82,25 @@ SMALL = Settings(
     lr_g=2e-3,
     lr_d=1e-3,
     ema=0.99,
+    spread=0.9,
     additive=True,
     relativistic=True,
     mismatch=True,
+    tint=0.15,
     keep=20.0,
     two_colours=True,
     padding="replicate",
 )
 PRESETS = {
     "demo": replace(
-        SMALL, preset="demo", width_g=16, width_d=16, steps1=3500, steps2=800, samples=2000
+        SMALL,
+        preset="demo",
+        width_g=16,
+        width_d=16,
+        steps1=2500,
+        steps2=1000,
+        spread=0.7,  # so short a training leaves the prior's outskirts without digits
+        samples=2000,
     ),
     "small": SMALL,
     "paper": replace(  # Table 11's sizes, Table 13's batch and section 5's evaluation
@@ -101,20 +118,26 @@ PRESETS = {
         save_every=500,
     ),
 }
-RECIPE = ("additive", "relativistic", "mismatch", "keep", "two_colours", "padding", "ema")
+ON_CMNIST = ("relativistic", "mismatch", "tint", "keep", "two_colours", "padding", "spread")
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
-OF_THE_HEADS = ("head", "head_blocks", "additive", "padding", "mismatch", "keep", "m_error")
-AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, *OF_THE_HEADS, "variant", "lr_critic")
+OF_THE_HEADS: tuple[str, ...] = ("head", "head_blocks", "additive", "padding", "columns", "m_error")
+OF_THE_HEADS += ("relativistic_heads", "leaky", "mismatch", "tint", "keep", "ema_res")
+AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, *OF_THE_HEADS, "spread", "variant", "lr_critic")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """Our recipe is for Colored-MNIST. Other sets get the plain choices, and appendix D's heads."""
+    """PRESETS is for Colored-MNIST. Other sets get appendix D's heads, and less of our recipe."""
     if dataset == "cmnist":
         return PRESETS[name]
-    head: Any = {"mnistcorr": 9, "ccifar": 10, "celeba": 10}.get(dataset, 7)
+    s = replace(PRESETS[name], **{key: getattr(Settings, key) for key in ON_CMNIST})
+    if dataset == "mnistcorr":  # whose stage I loses its variety to a relativistic loss
+        s = replace(s, head=9, styles=32, spread=0.7, steps2=min(s.steps2, 1000))
+        return replace(s, columns=8, relativistic_heads=True, leaky=True)
+    head: Any = 10 if dataset in ("ccifar", "celeba") else 7
     if name == "small":  # the larger heads cost a CPU several times as much
         return Settings(head=head, steps2=1500 if head == 7 else 750)
-    return replace(PRESETS[name], head=head, **{key: getattr(Settings, key) for key in RECIPE})
+    s = replace(s, head=head, additive=False, ema=Settings.ema)
+    return replace(s, steps1=30_000, steps2=2000) if name == "paper" else s  # photos take longer
 
 
 # ------------------------------------------------------------------------------------------------
@@ -155,7 +178,8 @@ class Generator(nn.Module):
         widths.append(1 if s.two_colours else layout.channels)
         side = layout.size // 2**n
         first = (widths[0], side, side)
-        self.layers = nn.Sequential(nn.Linear(s.latent + n_c, math.prod(first)))
+        n_z = s.latent + s.styles * layout.n1
+        self.layers = nn.Sequential(nn.Linear(n_z + n_c, math.prod(first)))
         self.layers.append(nn.Unflatten(1, first))
         for c_in, c_out in pairwise(widths):
             self.layers.extend([nn.BatchNorm2d(c_in), nn.ReLU()])
@@ -216,8 +240,13 @@ class Backbone(GAN):
         super().__init__(G, D, s.lr_g, s.lr_d, beta1=0.0)
         self.layout, self.s, self.c, self.latent = layout, s, c, s.latent
 
-    def z(self, x: Labels) -> Tensor:
-        return torch.randn(len(x), self.latent, device=x.x1.device)
+    def z(self, x: Labels, spread: float = 1.0) -> Tensor:
+        z, styles = spread * torch.randn(len(x), self.latent, device=x.x1.device), self.s.styles
+        if not styles:
+            return z
+        # Ours: a smooth z has to fade a thin mark out in order to move it, but a choice can jump.
+        style = styles * x.x1 + torch.randint_like(x.x1, styles)
+        return torch.cat([z, 4 * one_hot(style, styles * self.layout.n1)], dim=1)
 
     def generate(self, x: Labels) -> Tensor:
         return self.G(self.z(x), self.c(x))
@@ -229,7 +258,7 @@ class Backbone(GAN):
         return self.D(y, self.c(x))
 
     def sample(self, x: Labels) -> Tensor:
-        return self.G_ema(self.z(x), self.c(x))
+        return self.G_ema(self.z(x, self.s.spread), self.c(x))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -247,7 +276,12 @@ class Head(nn.Module):
     """Tables 7, 9 and 10: an image and γ in, an image of the same size out."""
 
     def __init__(
-        self, layout: Layout, table: int, widths: tuple[int, ...], padding: Any = "zeros"
+        self,
+        layout: Layout,
+        table: int,
+        widths: tuple[int, ...],
+        padding: Any = "zeros",
+        columns: int = 0,
     ) -> None:
         super().__init__()
         self.layout, self.table = layout, table
@@ -258,9 +292,12 @@ class Head(nn.Module):
                 self.blocks.append(head_block(conv, c_in + layout.n2 + layout.n1, c_out, table))
                 self.skips.append(nn.Conv2d(c_in, c_out, 1))
             else:  # a chain, whose first block is given γ
-                n_c = layout.n2 if i == 0 else 0
+                n_c = layout.n2 + columns if i == 0 else 0
                 self.blocks.append(head_block(conv, c_in + n_c, c_out, table))
         self.last = conv(widths[-1], layout.channels)
+        # Ours: this keeps what D_res hands on within the range that the frozen D_mjr knows.
+        self.bound: Callable[[Tensor], Tensor] = torch.tanh
+        self.columns = nn.Parameter(torch.randn(columns, 1, layout.size)) if columns else None
 
     def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         reach = self.layout.reach(x)  # (B, 1, H, W): it spreads a vector over the image
@@ -270,10 +307,12 @@ class Head(nn.Module):
                 h = block(torch.cat([h, c[:, :, None, None] * reach], dim=1)) + skip(h)
         else:
             h = torch.cat([h, gamma[:, :, None, None] * reach], dim=1)
+            if self.columns is not None:  # or a convolution cannot know where a zigzag turns
+                line = reach - reach.amin((2, 3), keepdim=True)  # zero in an image without one
+                h = torch.cat([h, self.columns * line], dim=1)
             for block in self.blocks:
                 h = block(h)
-        # Ours: tanh keeps what D_res hands on within the range that the frozen D_mjr knows.
-        return self.last(h).tanh()
+        return self.bound(self.last(h))
 
 
 def within_range(y: Tensor) -> Tensor:
@@ -299,10 +338,12 @@ class ProReGen(nn.Module):
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
         widths = (64, 32)[: s.head_blocks]
-        G_res = Head(layout, s.head, widths, s.padding)
+        G_res = Head(layout, s.head, widths, s.padding, s.columns)
         D_res = Head(layout, s.head, widths[::-1])
         # Ours: D_res starts quiet. D_mjr gives huge scores to noise, and their gradients swamp it.
         D_res.last.weight.detach().mul_(0.1)
+        if s.leaky:
+            D_res.bound = within_range
         if s.additive:  # and G_res starts from the backbone's image
             for weight in G_res.last.parameters():
                 weight.detach().mul_(0.1)
@@ -351,15 +392,24 @@ def relativistic_loss(favoured: Tensor, other: Tensor) -> Tensor:
     return F.softplus(other - favoured).mean()
 
 
+def decoys(y: Tensor, x: Labels, layout: Layout, tint: float) -> tuple[Tensor, Labels]:
+    """Departure: real images made wrong. D_res cannot spot these by knowing its few by heart."""
+    if not tint:
+        return y, replace(x, x2=(x.x2 + torch.randint_like(x.x2, 1, layout.n2)) % layout.n2)
+    B, C = y.shape[:2]
+    mix = torch.eye(C, device=y.device) + tint * torch.randn(B, C, C, device=y.device)
+    return (torch.einsum("bij,bjhw->bihw", mix, y + 1) - 1).clamp(-1, 1), x
+
+
 # ------------------------------------------------------------------------------------------------
 # Training
 
 
 def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
-    group = optimiser.param_groups[0]
-    group["lr"] = lr
+    optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
-    loss.backward(inputs=group["params"])  # spares the other network's weight gradients
+    weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+    loss.backward(inputs=weights)  # spares the other network's weight gradients
     optimiser.step()
 
 
@@ -372,15 +422,14 @@ def step(
     model: Backbone | ProReGen, batch: Split, opt_g: Adam, opt_d: Adam, lr_g: float, lr_d: float
 ) -> dict[str, Tensor]:
     """One update of D, and then one of G."""
-    D, is_relativistic = model.discriminate, model.s.relativistic
+    D, s, has_heads = model.discriminate, model.s, isinstance(model, ProReGen)
+    is_relativistic = s.relativistic or (has_heads and s.relativistic_heads)
     y, (y_hat, cost) = data.to_float(batch.images), model.attempt(batch)
 
     real, fake = D(y, batch), D(y_hat.detach(), batch)
     loss_d = relativistic_loss(real, fake) if is_relativistic else discriminator_loss(real, fake)
-    if isinstance(model, ProReGen) and model.s.mismatch:  # or D_res learns its few images by heart
-        n2 = model.layout.n2
-        other = (batch.x2 + torch.randint(1, n2, batch.x2.shape, device=y.device)) % n2
-        loss_d = loss_d + relativistic_loss(real, D(y, replace(batch, x2=other)))
+    if has_heads and s.mismatch:
+        loss_d = loss_d + relativistic_loss(real, D(*decoys(y, batch, model.layout, s.tint)))
     descend(opt_d, loss_d, lr_d)
 
     fake = D(y_hat, batch)
@@ -410,7 +459,7 @@ def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metric
     for i in run.steps("II", s.steps2, opt_g, opt_d):
         batch = minority.draw(s.batch2)
         run.log(learn(model, batch, opt_g, opt_d, s.lr_res, s.lr_res))
-        model.res.update_average(i, s.ema)
+        model.res.update_average(i, s.ema_res)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -431,11 +480,13 @@ def flags() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     command = metrics.read_command(flags(), argv, preset, AFTER_STAGE1)
     s = command.settings
-    if s.variant == "plus" or s.single_stage or s.m_error:  # these are told in beyond/
+    if s.variant == "plus" or s.single_stage or s.m_error or s.plain:  # these are told in beyond/
         from beyond import variants
 
         return variants.main("gan", argv)
     command.refuse(["lr_critic"], "it is for --variant plus.")
+    command.refuse([] if s.mismatch else ["tint"], "it needs mismatch=true.")
+    command.refuse([] if s.head == 9 else ["columns"], "it is for mnistcorr's heads.")
     if command.sample:
         return metrics.write_samples(command, ProReGen(command.layout, s))
     dataset = command.load_dataset()

@@ -36,9 +36,10 @@ our_own() {
   row cmnist    gan    "$five"             plus
   row cmnist    ddpm   "$five"             plus
   row cmnist    gan    0.95                swap-plus
-  row cmnist    gan    0.99                unseen
+  row cmnist    vae    0.99                softer rejudge
+  row cmnist    gan    0.99                softer rejudge unseen
   row cmnist    gan    0.995               longer downstream
-  row cmnist    ddpm   0.99                no-inject fresh guidance
+  row cmnist    ddpm   0.99                softer rejudge no-inject fresh guidance
   row cmnist    edit   0.995               edit
   row mnistcorr gan    "$five"             plus
   row mnistcorr edit   0.99                edit
@@ -65,7 +66,11 @@ commands() {
     fid) # the paper preset has it already
       [[ $preset == paper ]] ||
         echo "2 test -f $run/results-inception.json || $python metrics.py $run --features inception" ;;
-    single-stage) echo "1 $ours --single-stage" ;;
+    single-stage) # read in its favour, and read plainly
+      echo "1 $ours --single-stage"
+      echo "1 ${ours% --compile} --single-stage --set plain=true" ;;
+    softer) echo "1 $baseline reweight --model $family $flags --set evenness=0.5" ;;
+    rejudge) echo "2 test -f $run/second-oracle.json || $python -m tools.rejudge $run" ;;
     heads)
       for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
         echo "2 $ours $flag --stage1 $run"

@@ -54,11 +54,13 @@ class Settings(metrics.RunSettings):
     spread: float = 1.0  # a departure: samples draw z this much nearer to the prior's centre
     two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
     padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
+    log_error: bool = False  # a departure: Eq. 3 has the logarithm of each image's error
 
 
 SMALL = Settings(
-    beta=0.3,  # at 1, dark digits are blurred, and so come out too dim in every other colour
-    spread=0.7,
+    log_error=True,
+    beta=0.0375,  # against a logarithm: as 0.3 would be, against a usual error of 8
+    spread=0.8,
     steps1=4000,
     steps2=3000,
     batch2=8,
@@ -84,19 +86,20 @@ PRESETS = {
         save_every=500,
     ),
 }
-RECIPE = ("additive", "beta", "spread", "two_colours", "padding")
+RECIPE = ("additive", "log_error", "beta", "spread", "two_colours", "padding")
 # Stage I does not depend on these, so they are free to differ in a run that borrows it.
 AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, "head", "additive", "padding", "spread")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """Our recipe is for Colored-MNIST. Other sets get the plain choices, and appendix D's heads."""
+    """PRESETS is for Colored-MNIST. Other sets get the plain choices, and appendix D's heads."""
     if dataset == "cmnist":
         return PRESETS[name]
     head: Any = {"mnistcorr": 8, "ccifar": 10, "celeba": 10}.get(dataset, 7)
+    s = replace(PRESETS[name], **{key: getattr(Settings, key) for key in RECIPE})
     if name == "small":  # the larger heads cost a CPU several times as much
-        return Settings(head=head, steps2=1500 if head == 7 else 750)
-    return replace(PRESETS[name], head=head, **{key: getattr(Settings, key) for key in RECIPE})
+        s = Settings(steps2=1500 if head == 7 else 750)
+    return replace(s, head=head, additive=dataset == "mnistcorr")  # as the paper has it on digits
 
 
 # ------------------------------------------------------------------------------------------------
@@ -293,13 +296,18 @@ def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
     return (mu.square() + log_var.exp() - 1 - log_var).sum(1) / 2
 
 
-def elbo_terms(model: Backbone | ProReGen, batch: Split) -> tuple[Tensor, Tensor]:
+def elbo_terms(
+    model: Backbone | ProReGen, batch: Split, log_error: bool = False
+) -> tuple[Tensor, Tensor]:
     """Eq. 3's squared error and KL term, each summed over an image and averaged over the batch."""
     y = data.to_float(batch.images)
     mu, log_var = model.encode(y, batch).chunk(2, dim=1)
     z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # so that the gradient reaches μ and σ
-    error = (y - model.decode(z, batch)) / 2  # ours: β is set against pixels in [0, 1]
-    return error.square().sum() / len(y), kl_divergence(mu, log_var).mean()
+    difference = (y - model.decode(z, batch)) / 2  # ours: β is set against pixels in [0, 1]
+    error = difference.square().sum((1, 2, 3))  # (B,)
+    if log_error:  # or dark digits, whose errors are small, are blurred, and dim in every colour
+        error = (error + 0.01).log()  # as if each image had its own σ (Rybkin et al., 2021)
+    return error.mean(), kl_divergence(mu, log_var).mean()
 
 
 # ------------------------------------------------------------------------------------------------
@@ -319,7 +327,7 @@ def schedule(i: int, steps: int) -> float:
 def step(
     model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
 ) -> dict[str, Tensor]:
-    error, kl = elbo_terms(model, batch)
+    error, kl = elbo_terms(model, batch, s.log_error)
     optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
     (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs

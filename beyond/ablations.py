@@ -1,7 +1,8 @@
 """The paper's ablations of the GAN that take more than a line or two.
 
-python gan.py --corr 0.95 --m-error 0.5     # Table 12
-python gan.py --corr 0.95 --single-stage    # Table 1
+python gan.py --corr 0.95 --m-error 0.5                     # Table 12
+python gan.py --corr 0.95 --single-stage                    # Table 1, read in its favour
+python gan.py --corr 0.95 --single-stage --set plain=true   # and read plainly
 """
 
 import math
@@ -49,11 +50,15 @@ class SingleStage(WrongM):
 
     def attempt(self, x: Labels) -> tuple[Tensor, Tensor | float]:
         y, rare = self.mjr.generate(x), x[: self.n]
+        if self.n == 0:
+            return y, 0.0
         converted = self.convert(self.res.G, y[: self.n], self.gamma(rare), rare)
         cost = self.s.keep * gan.shape_change(y[: self.n].detach(), converted)
         return torch.cat([converted, y[self.n :]]), cost * self.n / len(x)
 
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
+        if self.n == 0:
+            return self.mjr.discriminate(y, x)
         rare = x[: self.n]
         converted = self.res.D(y[: self.n], self.gamma(rare), rare)
         return self.mjr.discriminate(torch.cat([converted, y[self.n :]]), x)
@@ -79,7 +84,7 @@ class SingleStage(WrongM):
 def train_in_one_stage(
     model: SingleStage, images: Split, s: gan.Settings, run: metrics.Notebook
 ) -> None:
-    """As many steps as the two stages take together, at stage I's rates."""
+    """In its favour: every batch has minority images, and the heads have the backbone's Adam."""
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
     minority = images[~is_majority].to(run.device)
@@ -91,3 +96,24 @@ def train_in_one_stage(
         batch, decay = model.draw(majority, minority), gan.falling(i, steps)
         run.log(learn(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
         both.update_average(i, s.ema)
+
+
+def train_plainly(
+    model: SingleStage, images: Split, s: gan.Settings, run: metrics.Notebook
+) -> None:
+    """Batches as they come, and each network with the Adam that it has in two stages.
+
+    The number of minority rows varies, so the step is never compiled.
+    """
+    model.m.copy_(gan.fit_m(images[model.layout.is_majority(images)], model.layout))  # Eq. 2
+    images, steps = images.to(run.device), s.steps1 + s.steps2
+    opt_g, opt_d = model.mjr.optimisers()
+    for optimiser, of_head in zip((opt_g, opt_d), model.res.optimisers(), strict=True):
+        optimiser.add_param_group(of_head.param_groups[0])  # whose rate stays lr_res
+    for i in run.steps("I", steps, opt_g, opt_d):
+        batch, decay = images.draw(s.batch1), gan.falling(i, steps)
+        is_rare = gan.residual(model.m, batch).any(dim=1)
+        batch, model.n = batch[is_rare].join(batch[~is_rare]), int(is_rare.sum())
+        run.log(gan.step(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
+        model.mjr.update_average(i, s.ema)
+        model.res.update_average(i, s.ema_res)

@@ -94,7 +94,7 @@ class PlusGAN(gan.ProReGen):
     def through(self, head: Any, x: Labels) -> Tensor:
         gamma = self.gamma(x)
         c = self.mjr.c(x) + gamma @ head.shift
-        return head(self.mjr.G_ema(self.mjr.z(x), c), gamma)
+        return head(self.mjr.G_ema(self.mjr.z(x, self.s.spread), c), gamma)
 
     def generate(self, x: Labels) -> Tensor:
         return self.through(self.res.G, x)

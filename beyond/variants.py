@@ -28,7 +28,8 @@ def recipe(s: Any) -> tuple[Callable[..., Any], Callable[..., None]]:
     if s.model == "ddpm" and s.variant == "plus":
         return plus.PlusDM, plus.train_ddpm
     if getattr(s, "single_stage", False):
-        return ablations.SingleStage, ablations.train_in_one_stage
+        train = ablations.train_plainly if s.plain else ablations.train_in_one_stage
+        return ablations.SingleStage, train
     if getattr(s, "m_error", 0):
         return ablations.WrongM, gan.train_in_two_stages
     return FAMILIES[s.model].ProReGen, FAMILIES[s.model].train_in_two_stages
@@ -53,7 +54,12 @@ def read(model: str, argv: list[str] | None) -> metrics.Command:
     if getattr(command.settings, "single_stage", False):
         if command.stage1:
             raise InputError("--single-stage has no stage I to take. Leave --stage1 out.")
-        command.refuse(["lr_res"], "--single-stage trains at stage I's rates.")
+        if not command.settings.plain:
+            command.refuse(["lr_res", "ema_res"], "--single-stage trains at stage I's rates.")
+        elif command.compile:
+            raise InputError("plain batches vary in their minority rows. Leave --compile out.")
+    else:
+        command.refuse(["plain"], "it is for --single-stage.")
     return command
 
 

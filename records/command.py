@@ -79,6 +79,8 @@ def read_command(
     command = Command(
         usual, given, Path(), None, args.device, args.data_dir, args.compile, args.stage1
     )
+    if usual.method != "reweight":
+        command.refuse(["evenness"], "it is for baselines.py --method reweight.")
     if args.compile and args.device.type == "mps":
         raise InputError("--compile is for CUDA and the CPU. Leave it out on MPS.")
     if args.sample:

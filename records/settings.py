@@ -7,7 +7,19 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from data import InputError, Reading, settled
 
-MAY_BE_ZERO = ("beta", "ema", "palette", "keep", "cycle", "r1")  # any other number is positive
+# Any other number is positive.
+MAY_BE_ZERO = (
+    "beta",
+    "ema",
+    "palette",
+    "keep",
+    "cycle",
+    "r1",
+    "styles",
+    "columns",
+    "tint",
+    "ema_res",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,7 @@ class RunSettings:
     bins: int | None = None
     skip_unreadable: bool = False
     reader: int = 1
+    evenness: float = 1.0  # for re-weighting: an image's chance is its pair's count to minus this
 
 
 def new_dataset(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +73,7 @@ def parse_value(kind: type, key: str, text: str) -> Any:
         value = hint(text)
     except ValueError:
         value = math.nan
-    above = 1 if key == "ema" else 2**31
+    above = 1 if key.startswith("ema") else 2**31
     if not (0 < value < above or (value == 0 and key in MAY_BE_ZERO)):
         what = "a whole number" if hint is int else "a number"
         least = "from 0" if key in MAY_BE_ZERO else "above 0"

@@ -44,6 +44,38 @@ def test_a_single_stage_has_lopsided_batches_and_the_steps_of_both(digits):
     assert digits.layout.is_majority(stage.draw()).tolist() == [False] * 2 + [True] * 30
 
 
+def test_the_plain_reading_has_batches_as_they_come_and_each_networks_own_adam(digits, monkeypatch):
+    s, rare, groups = replace(gan.PRESETS["demo"], single_stage=True, plain=True), [], []
+
+    def note(model, batch, opt_g, opt_d, lr_g, lr_d):
+        is_rare = ~digits.layout.is_majority(batch)
+        assert is_rare.tolist() == [True] * model.n + [False] * (32 - model.n)
+        rare.append(model.n), groups.extend(opt_g.param_groups + opt_d.param_groups)
+        return {}
+
+    monkeypatch.setattr(gan, "step", note)
+    rehearse(digits.layout, digits.train, s, Rehearsal("cpu", 100))
+    assert 0 in rare and sum(rare) / 3200 == pytest.approx(0.045, abs=0.01)
+    assert [group["betas"][0] for group in groups[:4]] == [0, 0.5, 0, 0.5]
+    assert groups[1]["lr"] == groups[3]["lr"] == s.lr_res
+
+
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        (gan, "--set plain=true"),
+        (gan, "--set evenness=0.5"),
+        (gan, "--set mismatch=false tint=0.1"),
+        (gan, "--set columns=4"),
+        (baselines, "--method naive --set evenness=0.5"),
+        (baselines, "--method reweight --set plain=true"),
+    ],
+)
+def test_a_setting_of_another_method_is_refused(script, flags):
+    with pytest.raises(InputError, match="would change nothing"):
+        script.main(flags.split())
+
+
 @pytest.mark.parametrize("share", [0, 0.5, 0.8, 1])
 def test_m_error_changes_the_stated_share_of_gamma(digits, share):
     model, stage = build(digits, m_error=share, batch2=32)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -42,7 +43,8 @@ def test_a_pixel_that_is_pushed_out_of_range_can_come_back():
 
 
 def test_a_mismatch_is_a_real_image_under_another_x2(digits):
-    model, batch, seen = gan.ProReGen(digits.layout, gan.PRESETS["demo"]), digits.train.draw(16), []
+    s = replace(gan.PRESETS["demo"], tint=0.0)
+    model, batch, seen = gan.ProReGen(digits.layout, s), digits.train.draw(16), []
     model.res.D.register_forward_pre_hook(lambda net, inputs: seen.append(inputs))
     gan.step(model, batch, *model.res.optimisers(), 1e-3, 1e-3)
     (real, _, right), _, (again, _, wrong), _ = seen
@@ -54,3 +56,46 @@ def test_a_new_colour_is_free_and_a_flooded_ground_is_not(digits):
     y = data.to_float(digits.train.images[:8])
     assert gan.shape_change(y, (y.flip(1) + 1) / 2 - 1) == pytest.approx(0, abs=1e-5)
     assert gan.shape_change(y, y.clamp(min=0)) > 0.4
+
+
+def test_a_tinted_decoy_has_the_real_images_labels_shape_and_ground(digits):
+    x = digits.train[:200]
+    y = data.to_float(x.images)
+    decoy, labels = gan.decoys(y, x, digits.layout, 0.15)
+    is_ground = (y == -1).all(1, keepdim=True).expand_as(y)
+    assert labels is x and (decoy[is_ground] == -1).all() and gan.shape_change(y, decoy) < 1e-3
+    assert (decoy - y)[~is_ground].std() == pytest.approx(0.2, abs=0.08)
+
+
+def test_each_x1_draws_from_all_of_its_own_styles(zigzags):
+    s, x = gan.preset("small", "mnistcorr"), zigzags.train.draw(2000)
+    z = gan.ProReGen(zigzags.layout, s).mjr.z(x, spread=0.5)
+    style = z[:, s.latent :].argmax(1)
+    assert torch.equal(style // s.styles, x.x1) and len(style.unique()) == 2 * s.styles
+    assert z[:, : s.latent].std() == pytest.approx(0.5, abs=0.01)
+
+
+def test_spread_narrows_the_samples_z_and_not_stage_ones(digits):
+    backbone, drawn = gan.ProReGen(digits.layout, gan.PRESETS["demo"]).mjr, []
+    for net in backbone.G, backbone.G_ema:
+        net.register_forward_pre_hook(lambda net, inputs: drawn.append(inputs[0].std().item()))
+    backbone.generate(digits.train[:200]), backbone.sample(digits.train[:200])
+    assert drawn == pytest.approx([1, backbone.s.spread], abs=0.03)
+
+
+def test_columns_reach_the_head_only_along_a_zigzag(zigzags):
+    head, seen = gan.ProReGen(zigzags.layout, gan.preset("small", "mnistcorr")).res.G, []
+    head.blocks[0].register_forward_pre_hook(lambda net, inputs: seen.append(inputs[0][:, 3:]))
+    x = zigzags.train.draw(32)
+    head(data.to_float(x.images), torch.zeros(32, 2), x)
+    on_a_line = zigzags.layout.reach(x).bool() & (x.x2 == 1)[:, None, None, None]
+    assert torch.equal(seen[0].any(1, keepdim=True), on_a_line) and on_a_line.any()
+
+
+def test_relativistic_heads_leave_stage_one_with_equation_5(zigzags, monkeypatch):
+    model, calls = gan.ProReGen(zigzags.layout, gan.preset("demo", "mnistcorr")), []
+    monkeypatch.setattr(gan, "relativistic_loss", lambda a, b: calls.append(1) or (b - a).mean())
+    gan.step(model.mjr, zigzags.train.draw(4), *model.mjr.optimisers(), 1e-3, 1e-3)
+    assert not calls
+    gan.step(model, zigzags.train.draw(4), *model.res.optimisers(), 1e-3, 1e-3)
+    assert len(calls) == 2

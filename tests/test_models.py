@@ -43,9 +43,16 @@ def test_stage_one_draws_the_majority_and_stage_two_the_minority(family, digits)
     assert len(run.batches["I"]) == len(run.batches["II"]) == 50
 
 
-@pytest.mark.parametrize("method, share", [("naive", 0.955), ("reweight", 0.1)])
-def test_the_majoritys_share_of_a_baselines_batches(digits, method, share):
-    s = settings(baselines.vae, method=method)
+@pytest.mark.parametrize(
+    "method, evenness, share",
+    [
+        ("naive", 1, 0.955),
+        ("reweight", 1, 0.1),
+        ("reweight", 0.5, 1 / (1 + (9 * 0.045 / 0.955) ** 0.5)),
+    ],
+)
+def test_the_majoritys_share_of_a_baselines_batches(digits, method, evenness, share):
+    s = settings(baselines.vae, method=method, evenness=evenness)
     rehearse(digits.layout, digits.train, s, run := Watching("cpu", 100))
     counts = sum(map(digits.layout.counts, run.batches["I"]))
     assert counts.trace() / counts.sum() == pytest.approx(share, abs=0.02)
@@ -114,6 +121,15 @@ def test_the_paper_presets_have_table_11s_sizes(script, dataset, n, part, expect
     family, names = baselines.FAMILIES[script], tuple("abcde"[:n])
     layout = Layout(("a", "b"), names, names, tuple(range(n)), *SHAPES[dataset])
     with torch.device("meta"):
-        net = getattr(family.ProReGen(layout, family.preset("paper", dataset)), part)
+        s = family.preset("paper", dataset)
+        s = replace(s, columns=0) if script == "gan" else s  # which are ours
+        net = getattr(family.ProReGen(layout, s), part)
     size = sum(w.numel() for name, w in net.named_parameters() if "G_ema" not in name)
     assert size == pytest.approx(expected, rel=rel)
+
+
+@pytest.mark.parametrize("name", ["demo", "small", "paper"])
+@pytest.mark.parametrize("script", [baselines.gan, baselines.vae])
+def test_the_digit_sets_are_additive_as_in_the_paper(script, name):
+    additive = [dataset for dataset in data.DATASETS if script.preset(name, dataset).additive]
+    assert additive == ["cmnist", "mnistcorr"]

@@ -59,6 +59,7 @@ def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family):
         (gan, "proregen", "--variant plus"),
         (ddpm, "proregen", "--variant plus"),
         (gan, "proregen", "--single-stage"),
+        (gan, "proregen", "--single-stage --set plain=true batch1=16"),
         (gan, "reweight", ""),
         (vae, "chvae", ""),
         (gan, "causalgan", "--dataset mnistcorr --steps2 4"),

@@ -1,7 +1,10 @@
+import math
+
 import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
+import data
 import vae
 
 
@@ -32,3 +35,16 @@ def test_samples_come_from_the_prior_and_never_from_the_encoders(digits, monkeyp
     with torch.no_grad():
         model.sample(digits.held_out[:300])
     assert torch.std_mean(drawn[0]) == pytest.approx((model.s.spread, 0), abs=0.05)
+
+
+@pytest.mark.parametrize("log_error, gain", [(False, None), (True, math.log(4))])
+def test_a_log_error_rewards_a_dim_images_progress_as_a_bright_ones(digits, log_error, gain):
+    model, batch = vae.ProReGen(digits.layout, vae.PRESETS["demo"]), digits.train[:2]
+
+    def cost(off):
+        model.decode = lambda z, x: data.to_float(batch.images) + off
+        return vae.elbo_terms(model, batch, log_error)[0].item()
+
+    dim, bright = cost(0.2) - cost(0.1), cost(0.8) - cost(0.4)
+    expected = (gain, gain) if log_error else (dim, 16 * dim)
+    assert (dim, bright) == pytest.approx(expected, rel=0.01)

@@ -110,6 +110,12 @@ CLAIMS = [
     Claim("Figure 5: the DM beats naive", "celeba 0.99 ddpm", OURS, NAIVE),
     Claim("Table 1: two stages beat one", TABLE_1, OURS, ("proregen", "single_stage=True")),
     Claim(
+        "Table 1: they do when one stage is read plainly",
+        TABLE_1,
+        OURS,
+        ("proregen", "single_stage=True, plain=True"),
+    ),
+    Claim(
         "Table 12: errors in m cost little",
         TABLE_1,
         ("proregen", "m_error=0.5"),

@@ -68,7 +68,10 @@ def experiment_of(row: Scores) -> Experiment:
     s = asdict(type(usual)()) | s | row.get("summed_from", {})  # an older row lacks newer settings
     if "summed_from" in row:
         s["steps1"] = row["settings"]["steps1"] - s["steps2"]
-    changed = (k for k, v in asdict(usual).items() if s[k] != v and k not in NOT_A_CHANGE)
+    unused = baselines.unused_settings(method, s["model"]) if method in baselines.METHODS else ()
+    changed = (
+        k for k, v in asdict(usual).items() if s[k] != v and k not in (*NOT_A_CHANGE, *unused)
+    )
     changes = ", ".join(f"{k}={s[k]}" for k in changed)
     # A folder's name is the user's text, and short_name keeps only its letters and digits.
     dataset = data.short_name(s["dataset"], s.get("attributes"), s.get("size"))

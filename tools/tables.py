@@ -19,7 +19,7 @@ import metrics
 from imagesets.files import write_whole
 from metrics import Scores
 from scoring.downstream import TITLES
-from tools import claims, report
+from tools import claims, rejudge, report
 from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -95,6 +95,19 @@ def table_1(pooled: Pooled) -> str:
     return report.table(["Samples", "", "Correctness", "FID", "Coverage", "Density"], lines)
 
 
+def two_oracles(pooled: Pooled) -> str:
+    lines = []
+    for e, rows in sorted(pooled.items()):
+        # By seed, since a run that was scored twice has two rows.
+        if both := {row["settings"]["seed"]: row for row in rows if "second_oracle" in row}:
+            first = [row["minority"]["correctness"] for row in both.values()]
+            second = [row["second_oracle"]["minority"]["correctness"] for row in both.values()]
+            gap = max((b - a for a, b in zip(first, second, strict=True)), key=abs)
+            means = (f"{statistics.mean(values):.3f}" for values in (first, second))
+            lines.append([f"{e.dataset} {e.corr}", e.title, str(len(both)), *means, f"{gap:+.3f}"])
+    return report.table(["Set", "Run", "Seeds", "Oracle", "Second oracle", "Largest gap"], lines)
+
+
 def downstream(pooled: Pooled) -> str:
     rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
     lines = []
@@ -117,6 +130,7 @@ def written(page: str, pooled: Pooled) -> str:
         "other sets": every_run(pooled, ["mnistcorr", "ccifar", "celeba"], is_editor=False),
         "editor": every_run(pooled, list(data.DATASETS), is_editor=True),
         "table 1": table_1(pooled),
+        "two oracles": two_oracles(pooled),
         "downstream": downstream(pooled),
         "claims": f"{claims.RULE}\n\n{claims.table(pooled, 'small')}",
         "summary": claims.summary(pooled, "small"),
@@ -135,6 +149,9 @@ def add(source: Path) -> None:
             if (run / "downstream.json").exists():
                 tried = json.loads((run / "downstream.json").read_bytes())
                 row["downstream"] = {name: tried[name] for name in tried if name != "settings"}
+            if (run / rejudge.FILE).exists():
+                second = json.loads((run / rejudge.FILE).read_bytes())
+                row["second_oracle"] = {name: second[name] for name in second if name != "settings"}
             rows[key(row)] = row
     write_whole(ROWS, "".join(json.dumps(row) + "\n" for row in rows.values()).encode())
 
