@@ -72,21 +72,14 @@ def every_run(pooled: Pooled, datasets: list[str], is_editor: bool) -> str:
 
 
 def table_1(pooled: Pooled) -> str:
-    runs = [
-        row
-        for row in pooled.get(Experiment("small", "cmnist", "0.95", "gan", "proregen"), [])
-        if row["features"] == "inception"
-    ]
     lines = []
     for _, _, group, theirs in report.PAPER[:2]:
         lines.append([group, "The paper", *map(str, theirs)])
-        lines.append(
-            [
-                group,
-                "Ours",
-                *(report.cell(runs, group, score, "inception") for score in report.SCORES),
-            ]
-        )
+        for preset in "paper", "small":
+            rows = pooled.get(Experiment(preset, "cmnist", "0.95", "gan", "proregen"), [])
+            runs = [row for row in rows if row["features"] == "inception"]
+            cells = (report.cell(runs, group, score, "inception") for score in report.SCORES)
+            lines.append([group, f"Ours, `{preset}`", *cells])
         for real in [row[group]["real"] for row in runs[:1]]:
             cells = (f"{real[score]:.{1 if score == 'frechet' else 3}f}" for score in report.SCORES)
             lines.append(
