@@ -36,7 +36,7 @@ def curves(
                 ax.set_ylim(0, 1.03)
     for row in rows:
         row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    figure.supxlabel("The majority's share of the training set")
+    figure.supxlabel("The strength of the correlation, --corr")
     return figure
 
 
