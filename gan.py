@@ -97,8 +97,10 @@ PRESETS = {
         preset="demo",
         width_g=16,
         width_d=16,
-        steps1=2500,
+        steps1=1800,
         steps2=1000,
+        lr_res=3e-4,  # with so few steps, colours that overshoot have no time to settle
+        ema_res=0.99,
         spread=0.7,  # so short a training leaves the prior's outskirts without digits
         samples=2000,
     ),
