@@ -77,7 +77,8 @@ PRESETS = {
         preset="paper",
         width=128,
         hidden=600,
-        steps1=15_000,
+        steps1=3000,
+        steps2=1000,
         batch1=32,
         batch2=32,
         lr=5e-4,
@@ -99,6 +100,8 @@ def preset(name: str, dataset: str) -> Settings:
     s = replace(PRESETS[name], **{key: getattr(Settings, key) for key in RECIPE})
     if name == "small":  # the larger heads cost a CPU several times as much
         s = Settings(steps2=1500 if head == 7 else 750)
+    elif name == "paper":  # the plain choices take longer
+        s = replace(s, steps1=15_000, steps2=3000)
     return replace(s, head=head, additive=dataset == "mnistcorr")  # as the paper has it on digits
 
 
