@@ -28,17 +28,23 @@ MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def headline(pooled: Pooled) -> str:
+    columns = {
+        "Naive": claims.NAIVE,
+        "Re-weighted": claims.REWEIGHTED,
+        "Softly re-weighted": ("reweight", "evenness=0.5"),
+        "**ProReGen**": claims.OURS,
+    }
     rows = []
     for score in "correctness", "coverage":
         for model, name in claims.FAMILIES.items():
             runs = (
-                pooled.get(Experiment("small", "cmnist", "0.99", model, method), [])
-                for method in ("naive", "reweight", "proregen")
+                pooled.get(Experiment("small", "cmnist", "0.99", model, *side), [])
+                for side in columns.values()
             )
             rows.append(
                 [f"{name}, {score}", *(report.cell(r, "minority", score, "oracle") for r in runs)]
             )
-    return report.table(["Minority samples", "Naive", "Re-weighted", "**ProReGen**"], rows)
+    return report.table(["Minority samples", *columns], rows)
 
 
 def every_run(pooled: Pooled, datasets: list[str], is_editor: bool) -> str:
