@@ -31,7 +31,10 @@ def test_it_shares_the_papers_stage_one_and_leaves_it_alone(script, tiny_presets
     backbone = {name: w for name, w in own["weights"].items() if name.startswith("mjr.")}
     assert not changed({"weights": backbone}, paper)
     with np.load("paper/samples.npz") as a, np.load("own/samples.npz") as b:
-        assert np.array_equal((a["images"] == b["images"]).all((1, 2, 3)), a["x1"] == a["x2"])
+        # The paper's diffusion gives stage I only the majority's rows, and the size of a batch
+        # decides how a CPU rounds. So a pixel may be one level off.
+        same = abs(a["images"].astype(int) - b["images"]).max((1, 2, 3)) <= 1
+        assert np.array_equal(same, a["x1"] == a["x2"])
     script.main(["--sample", "own", "--samples", "2"])
     assert len(list(Path("samples").glob("*.png"))) == 2
 
