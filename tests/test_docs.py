@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import data
 from tools import rows, tables
 
 
@@ -13,6 +14,26 @@ def test_every_table_of_scores_is_what_the_rows_give(page):
     text = page.read_text("utf-8")
     assert tables.MARKED.search(text)
     assert tables.written(text, rows.pool(rows.read(tables.ROWS))) == text, "run tools.tables"
+
+
+def test_no_experiment_is_left_out_of_the_page_of_every_run():
+    page = (tables.ROOT / "docs/runs.md").read_text("utf-8")
+    for e in rows.pool(rows.read(tables.ROWS)):
+        title = e.title + ("" if e.preset == "small" else f" (`{e.preset}`)")
+        if e.dataset in data.DATASETS:
+            assert page.count(f"| {e.dataset} {e.corr} | {title} |") == 1, e
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in tables.ROOT / "README.md", *tables.ROOT.glob("docs/*.md"):
+        for path, heading in re.findall(
+            r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")
+        ):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
 
 
 def test_the_map_from_equations_names_code_that_exists():

@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from PIL import Image
@@ -12,6 +13,7 @@ from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 # The paper's colours, and orange for ours.
 COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "plus": "C1"}
 CAUSAL = "C3"
+MARKS: dict[str, Any] = {"marker": "o", "markersize": 4, "capsize": 3}  # a short bar still shows
 
 
 def curves(
@@ -29,7 +31,7 @@ def curves(
             points = [mean_and_spread(v) if v else (math.nan, 0) for v in values]  # nan is a gap
             means, spreads = zip(*points, strict=True)
             label = first.title if any(values) else f"{first.title}: not run"
-            ax.errorbar(range(len(line)), means, spreads, marker="o", color=colour, label=label)
+            ax.errorbar(range(len(line)), means, spreads, color=colour, label=label, **MARKS)
             ax.set_xticks(range(len(line)), [e.corr for e in line], fontsize="small")
             ax.set(title=f"{scores[score]}, {group}", xlim=(-0.3, len(line) - 0.7))
             if score != "frechet":

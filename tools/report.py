@@ -123,6 +123,17 @@ def other_runs(pooled: Pooled, experiments: list[Experiment]) -> str:
     return table(header + [score_name(score, "oracle") for score in SCORES], rows)
 
 
+def draw(pooled: Pooled, preset: str, dataset: str, out: Path) -> str:
+    """Save a dataset's figure, and return the Markdown that shows it."""
+    from tools import plots
+
+    (number, score), features = FIGURES[dataset], gan.PRESETS[preset].features
+    scores = {s: score_name(s, features) for s in ("correctness", score)}
+    name = f"figure{number}-{preset}.png"
+    plots.curves(pooled, lines_of(preset, dataset), scores, features).savefig(out / name)
+    return f"![The curves of Figure {number}]({name})"
+
+
 def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
     from tools import plots  # here, so that main can first say that matplotlib is missing
 
@@ -140,11 +151,7 @@ def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
                 page.append("The grid is not run.")
                 continue
             if dataset in FIGURES:
-                number, score = FIGURES[dataset]
-                scores = {s: score_name(s, features) for s in ("correctness", score)}
-                name = f"figure{number}-{preset}.png"
-                plots.curves(pooled, lines, scores, features).savefig(out / name)
-                page.append(f"![The curves of Figure {number}]({name})")
+                page.append(draw(pooled, preset, dataset, out))
             page += grid_tables(pooled, lines, features)
         page.append("### Beside the paper")
         page.append("The GAN on cmnist at 95%, on Inception features. The paper's are in [ ].")

@@ -2,6 +2,7 @@
 
 python -m tools.tables                # after the rows or this file have changed
 python -m tools.tables --add runs     # take in finished runs first, in place of their earlier rows
+python -m tools.tables --figures      # draw Figures 2 to 4 again too
 """
 
 import argparse
@@ -23,8 +24,10 @@ from tools import claims, rejudge, report
 from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
 
 ROOT = Path(__file__).resolve().parent.parent
-ROWS, PAGES = ROOT / "docs/results.jsonl", (ROOT / "README.md", ROOT / "docs/results.md")
+ROWS = ROOT / "docs/results.jsonl"
+PAGES = ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/runs.md"
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SECTIONS = "cmnist", "other sets", "trials", "ablations", "other presets", "editor"
 
 
 def headline(pooled: Pooled) -> str:
@@ -45,6 +48,17 @@ def headline(pooled: Pooled) -> str:
                 [f"{name}, {score}", *(report.cell(r, "minority", score, "oracle") for r in runs)]
             )
     return report.table(["Minority samples", *columns], rows)
+
+
+def section_of(e: Experiment) -> str:
+    """The one table of docs/runs.md that lists an experiment."""
+    if e.model == "edit":
+        return "editor"
+    if e.preset != "small":
+        return "other presets"
+    if not e.changes:
+        return "cmnist" if e.dataset == "cmnist" else "other sets"
+    return "trials" if e.method == "reweight" else "ablations"
 
 
 def every_run(pooled: Pooled, datasets: list[str], is_editor: bool) -> str:
@@ -125,15 +139,15 @@ def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
     tables = {
         "headline": headline(pooled),
-        "cmnist": every_run(pooled, ["cmnist"], is_editor=False),
-        "other sets": every_run(pooled, ["mnistcorr", "ccifar", "celeba"], is_editor=False),
-        "editor": every_run(pooled, list(data.DATASETS), is_editor=True),
         "table 1": table_1(pooled),
         "two oracles": two_oracles(pooled),
         "downstream": downstream(pooled),
         "claims": f"{claims.RULE}\n\n{claims.table(pooled, 'small')}",
         "summary": claims.summary(pooled, "small"),
     }
+    for name in SECTIONS:
+        own = {e: rows for e, rows in pooled.items() if section_of(e) == name}
+        tables[name] = every_run(own, list(data.DATASETS), is_editor=name == "editor")
     return MARKED.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", page)
 
 
@@ -158,11 +172,16 @@ def add(source: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Write the docs' tables from their rows.")
     parser.add_argument("--add", type=Path, metavar="RUNS", help="a folder of finished runs")
+    parser.add_argument("--figures", action="store_true", help="draw docs/figure*.png too")
     args = parser.parse_args(argv)
     if args.add:
         add(args.add)
+    pooled = pool(read(ROWS))
     for page in PAGES:
-        write_whole(page, written(page.read_text("utf-8"), pool(read(ROWS))).encode())
+        write_whole(page, written(page.read_text("utf-8"), pooled).encode())
+    if args.figures:
+        for dataset in report.FIGURES:
+            report.draw(pooled, "small", dataset, ROWS.parent)
 
 
 if __name__ == "__main__":
