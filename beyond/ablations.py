@@ -10,7 +10,9 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Adam
 
+import data
 import gan
 import metrics
 from data import Labels, Split
@@ -81,6 +83,40 @@ class SingleStage(WrongM):
         return rare[: self.n].join(usual[self.n :])
 
 
+def step(
+    model: SingleStage, batch: Split, opt_g: Adam, opt_d: Adam, lr_g: float, lr_d: float
+) -> dict[str, Tensor]:
+    """gan.step, but each row has the losses that it has in two stages.
+
+    Stage II's decoys must stay with the heads: in majority rows, they wreck the backbone's D.
+    """
+    D, s, n, B = model.discriminate, model.s, model.n, len(batch)
+    y, (y_hat, cost) = data.to_float(batch.images), model.attempt(batch)
+    parts = [  # rows, their share of the batch, and whether their loss is relativistic
+        (slice(n), n / B, s.relativistic or s.relativistic_heads),
+        (slice(n, B), 1 - n / B, s.relativistic),
+    ]
+    parts = [part for part in parts if part[1] > 0]
+
+    real, fake, loss_d = D(y, batch), D(y_hat.detach(), batch), y.new_zeros(())
+    for rows, share, is_relativistic in parts:
+        loss = gan.relativistic_loss if is_relativistic else gan.discriminator_loss
+        loss_d = loss_d + share * loss(real[rows], fake[rows])
+    if s.mismatch and n > 0:
+        decoy = D(*gan.decoys(y[:n], batch[:n], model.layout, s.tint))
+        loss_d = loss_d + n / B * gan.relativistic_loss(real[:n], decoy)
+    gan.descend(opt_d, loss_d, lr_d)
+
+    fake, loss_g = D(y_hat, batch), y.new_zeros(())
+    for rows, share, is_relativistic in parts:
+        if is_relativistic:
+            loss_g = loss_g + share * gan.relativistic_loss(fake[rows], real[rows].detach())
+        else:
+            loss_g = loss_g + share * gan.generator_loss(fake[rows])
+    gan.descend(opt_g, loss_g + cost, lr_g)
+    return {"loss_g": loss_g, "loss_d": loss_d}
+
+
 def train_in_one_stage(
     model: SingleStage, images: Split, s: gan.Settings, run: metrics.Notebook
 ) -> None:
@@ -90,7 +126,7 @@ def train_in_one_stage(
     minority = images[~is_majority].to(run.device)
     model.m.copy_(gan.fit_m(images[is_majority], model.layout))  # Eq. 2
     model.n = model.rare_rows(majority, minority)
-    both, steps, learn = model.as_one(), s.steps1 + s.steps2, run.compiled(gan.step)
+    both, steps, learn = model.as_one(), s.steps1 + s.steps2, run.compiled(step)
     opt_g, opt_d = both.optimisers()
     for i in run.steps("I", steps, opt_g, opt_d):
         batch, decay = model.draw(majority, minority), gan.falling(i, steps)
@@ -114,6 +150,6 @@ def train_plainly(
         batch, decay = images.draw(s.batch1), gan.falling(i, steps)
         is_rare = gan.residual(model.m, batch).any(dim=1)
         batch, model.n = batch[is_rare].join(batch[~is_rare]), int(is_rare.sum())
-        run.log(gan.step(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
+        run.log(step(model, batch, opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
         model.mjr.update_average(i, s.ema)
         model.res.update_average(i, s.ema_res)

@@ -12,6 +12,7 @@ import baselines
 import data
 import gan
 import metrics
+from beyond import ablations
 from data import InputError
 from tools.benchmarks.rehearsal import Rehearsal, rehearse
 
@@ -44,6 +45,22 @@ def test_a_single_stage_has_lopsided_batches_and_the_steps_of_both(digits):
     assert digits.layout.is_majority(stage.draw()).tolist() == [False] * 2 + [True] * 30
 
 
+@pytest.mark.parametrize("recipe", ["cmnist", "mnistcorr"])
+@pytest.mark.parametrize("n", [0, 32])
+def test_in_a_single_stage_each_row_has_the_losses_of_its_own_stage(digits, recipe, n):
+    """A batch of majority rows gives stage I's, with no decoys, and one of minority rows II's."""
+    s = replace(gan.preset("demo", recipe), single_stage=True, head=7, columns=0)
+    model = gan.build(digits.layout, s)
+    model.m.copy_(torch.eye(10))
+    model.n, is_majority = n, digits.layout.is_majority(digits.train)
+    batch = digits.train[~is_majority if n else is_majority][:32]
+    losses = []
+    for step, net in (ablations.step, model), (gan.step, model if n else model.mjr):
+        torch.manual_seed(0)
+        losses.append(step(net, batch, *model.as_one().optimisers(), 0.0, 0.0))
+    torch.testing.assert_close(*losses)
+
+
 def test_the_plain_reading_has_batches_as_they_come_and_each_networks_own_adam(digits, monkeypatch):
     s, rare, groups = replace(gan.PRESETS["demo"], single_stage=True, plain=True), [], []
 
@@ -53,7 +70,7 @@ def test_the_plain_reading_has_batches_as_they_come_and_each_networks_own_adam(d
         rare.append(model.n), groups.extend(opt_g.param_groups + opt_d.param_groups)
         return {}
 
-    monkeypatch.setattr(gan, "step", note)
+    monkeypatch.setattr(ablations, "step", note)
     rehearse(digits.layout, digits.train, s, Rehearsal("cpu", 100))
     assert 0 in rare and sum(rare) / 3200 == pytest.approx(0.045, abs=0.01)
     assert [group["betas"][0] for group in groups[:4]] == [0, 0.5, 0, 0.5]

@@ -67,7 +67,8 @@ class GANStage(VAEStage):
         (opt_g, opt_d), nets = optimisers, self.learner
         decay = gan.falling(i, self.steps) if self.name == "I" else 1
         rates = nets.lr_g * decay, nets.lr_d * decay
-        losses = gan.step(self.model, self.draw(), opt_g, opt_d, *rates)
+        step: Any = ablations.step if isinstance(self.model, ablations.SingleStage) else gan.step
+        losses = step(self.model, self.draw(), opt_g, opt_d, *rates)
         nets.update_average(i, s.ema)
         return detached(losses)
 
