@@ -55,7 +55,10 @@ class SingleStage(WrongM):
         if self.n == 0:
             return y, 0.0
         converted = self.convert(self.res.G, y[: self.n], self.gamma(rare), rare)
-        cost = self.s.keep * gan.shape_change(y[: self.n].detach(), converted)
+        # `keep` is G_res's cost alone. If its gradient reaches the backbone, that diverges.
+        fixed = y[: self.n].detach()
+        again = self.convert(self.res.G, fixed, self.gamma(rare), rare)
+        cost = self.s.keep * gan.shape_change(fixed, again)
         return torch.cat([converted, y[self.n :]]), cost * self.n / len(x)
 
     def discriminate(self, y: Tensor, x: Labels) -> Tensor:
@@ -86,10 +89,7 @@ class SingleStage(WrongM):
 def step(
     model: SingleStage, batch: Split, opt_g: Adam, opt_d: Adam, lr_g: float, lr_d: float
 ) -> dict[str, Tensor]:
-    """gan.step, but each row has the losses that it has in two stages.
-
-    Stage II's decoys must stay with the heads: in majority rows, they wreck the backbone's D.
-    """
+    """gan.step, but each row has the losses that it has in two stages, so only n have decoys."""
     D, s, n, B = model.discriminate, model.s, model.n, len(batch)
     y, (y_hat, cost) = data.to_float(batch.images), model.attempt(batch)
     parts = [  # rows, their share of the batch, and whether their loss is relativistic

@@ -61,6 +61,13 @@ def test_in_a_single_stage_each_row_has_the_losses_of_its_own_stage(digits, reci
     torch.testing.assert_close(*losses)
 
 
+def test_in_a_single_stage_keep_costs_the_head_and_not_the_backbone(digits):
+    model, stage = build(digits, single_stage=True)
+    model.attempt(stage.draw())[1].backward()
+    assert model.res.G.last.weight.grad.any()
+    assert all(weight.grad is None for weight in model.mjr.parameters())
+
+
 def test_the_plain_reading_has_batches_as_they_come_and_each_networks_own_adam(digits, monkeypatch):
     s, rare, groups = replace(gan.PRESETS["demo"], single_stage=True, plain=True), [], []
 
