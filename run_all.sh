@@ -66,7 +66,7 @@ commands() {
     fid) # the paper preset has it already
       [[ $preset == paper ]] ||
         echo "2 test -f $run/results-inception.json || $python metrics.py $run --features inception" ;;
-    single-stage) # read in its favour, and read plainly
+    single-stage) # in both of its readings
       echo "1 $ours --single-stage"
       echo "1 ${ours% --compile} --single-stage --set plain=true" ;;
     softer) echo "1 $baseline reweight --model $family $flags --set evenness=0.5" ;;

@@ -1,8 +1,8 @@
 """The paper's ablations of the GAN that take more than a line or two.
 
 python gan.py --corr 0.95 --m-error 0.5                     # Table 12
-python gan.py --corr 0.95 --single-stage                    # Table 1, read in its favour
-python gan.py --corr 0.95 --single-stage --set plain=true   # and read plainly
+python gan.py --corr 0.95 --single-stage                    # Table 1, as one network with one Adam
+python gan.py --corr 0.95 --single-stage --set plain=true   # and with the heads' own Adam
 """
 
 import math
@@ -120,7 +120,7 @@ def step(
 def train_in_one_stage(
     model: SingleStage, images: Split, s: gan.Settings, run: metrics.Notebook
 ) -> None:
-    """In its favour: every batch has minority images, and the heads have the backbone's Adam."""
+    """Every batch has minority images, and the heads have the backbone's Adam and its rates."""
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
     minority = images[~is_majority].to(run.device)

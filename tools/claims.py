@@ -108,9 +108,14 @@ CLAIMS = [
     Claim("Figure 4: the GAN beats naive", "ccifar 0.8 gan", OURS, NAIVE),
     Claim("Figure 4: the DM beats naive", "ccifar 0.99 ddpm", OURS, NAIVE),
     Claim("Figure 5: the DM beats naive", "celeba 0.99 ddpm", OURS, NAIVE),
-    Claim("Table 1: two stages beat one", TABLE_1, OURS, ("proregen", "single_stage=True")),
     Claim(
-        "Table 1: they do when one stage is read plainly",
+        "Table 1: two stages beat one, with one Adam",
+        TABLE_1,
+        OURS,
+        ("proregen", "single_stage=True"),
+    ),
+    Claim(
+        "Table 1: they do when the heads keep their own",
         TABLE_1,
         OURS,
         ("proregen", "single_stage=True, plain=True"),
