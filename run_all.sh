@@ -75,7 +75,9 @@ commands() {
       for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
         echo "2 $ours $flag --stage1 $run"
       done ;;
-    swap) echo "1 $ours --swap" ;;
+    swap) # and without the two choices of ours that take x2 for a colour
+      echo "1 $ours --swap"
+      echo "2 $ours --swap --set keep=0 tint=0 --stage1 $run-swap=True" ;;
     swap-plus) echo "2 $ours --swap --variant plus --stage1 $run-swap=True" ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
     unseen) echo "1 $ours --unseen 0.3 --variant plus" ;;

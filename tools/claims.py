@@ -128,7 +128,12 @@ CLAIMS = [
         allowed=CLOSE,
     ),
     Claim("Table 14: two blocks beat one", TABLE_1, OURS, ("proregen", "head_blocks=1")),
-    Claim("Appendix F: exchanging x1 and x2 is worse", TABLE_1, OURS, ("proregen", "swap=True")),
+    Claim(
+        "Appendix F: exchanging x1 and x2 is worse",
+        TABLE_1,
+        OURS,
+        ("proregen", "swap=True, keep=0.0, tint=0.0"),  # keep would forbid the new digit
+    ),
 ]
 
 
