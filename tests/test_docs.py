@@ -17,7 +17,8 @@ def test_every_table_of_scores_is_what_the_rows_give(page):
 
 
 def test_no_experiment_is_left_out_of_the_page_of_every_run():
-    page = (tables.ROOT / "docs/runs.md").read_text("utf-8")
+    marked = tables.MARKED.finditer((tables.ROOT / "docs/runs.md").read_text("utf-8"))
+    page = "".join(found[0] for found in marked if found[2] in tables.SECTIONS)
     for e in rows.pool(rows.read(tables.ROWS)):
         title = e.title + ("" if e.preset == "small" else f" (`{e.preset}`)")
         if e.dataset in data.DATASETS:
