@@ -26,7 +26,7 @@ from tools import rows
 
 RELEASE = Path(__file__).parent / "release"
 OFFERED = json.loads((RELEASE / "names.json").read_text())
-with tarfile.open(RELEASE / "runs.tar.xz") as archive:
+with tarfile.open(RELEASE / "format1.tar.xz") as archive:
     RUNS = json.load(archive.extractfile("runs.json"))
 each_run = pytest.mark.parametrize("stored", RUNS, ids=[Path(r["run"]).name for r in RUNS])
 
@@ -58,7 +58,7 @@ def test_every_name_parameter_default_and_flag_is_still_there(name):
 
 @pytest.fixture
 def unpacked(hasty_oracle, quick_runs):
-    with tarfile.open(RELEASE / "runs.tar.xz") as archive:
+    with tarfile.open(RELEASE / "format1.tar.xz") as archive:
         archive.extractall(filter="data")
 
 
