@@ -4,15 +4,11 @@ run = proregen.train("gan", dataset="photos/", attributes=("species", "backgroun
 images = proregen.load("runs/photos").sample(x1="fox", x2="forest", n=64)
 """
 
-from typing import Any
+import sys  # only in a clone
 
-if __package__:
-    from .tools import importer  # type: ignore[import-not-found]
+sys.path.append(__path__[0])  # only in a clone, for an editable install. See tools/wheel.py.
 
-    importer.install(__package__)
+from support.errors import InputError  # noqa: E402
+from tools.api import Run, load, train  # noqa: E402
 
-
-def __getattr__(name: str) -> Any:
-    if name not in ("train", "load", "Run", "InputError"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(__import__(f"{__package__}.tools.api", fromlist=["_"]), name)
+__all__ = ["InputError", "Run", "load", "train"]

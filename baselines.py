@@ -5,18 +5,17 @@
     python baselines.py --method causalgan --dataset mnistcorr --corr 0.99
     python baselines.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
 
-Each is given x1 and x2, and as many steps as ProReGen's two stages take together. All but chvae
-also have ProReGen's backbone, batch size and rates, so a comparison differs in method alone.
+Each is given x1 and x2. All but chvae have ProReGen's backbone, batch size and rates, and as many
+steps as its two stages take together, so a comparison differs in method alone.
 """
 
-import argparse
 import math
+import sys
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +27,11 @@ import ddpm
 import gan
 import metrics
 import vae
-from data import InputError, Labels, Layout, Split, to_float
+from data import Labels, Layout, Split, to_float
+from metrics import II, Count
+from support import flags, runs
+from support.errors import InputError
+from support.settings import Options, marked
 
 FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
 
@@ -45,31 +48,20 @@ def condition(x: Labels, layout: Layout) -> Tensor:
 class Naive(nn.Module):
     def __init__(self, layout: Layout, s: Any) -> None:
         super().__init__()
-        self.layout, self.s, self.family = layout, s, FAMILIES[s.model]
+        self.layout, self.s = layout, s
         n_c = layout.n1 + layout.n2 + layout.n_extra
-        self.mjr = self.family.Backbone(layout, s, lambda x: condition(x, layout), n_c)
+        self.mjr = FAMILIES[s.model].Backbone(layout, s, lambda x: condition(x, layout), n_c)
 
     def sample(self, x: Labels) -> Tensor:
         return self.mjr.sample(x)
 
-    def batches(self, train: Split, device: torch.device) -> Callable[[], Split]:
-        train = train.to(device)
-        return lambda: train.draw(self.s.batch1)
+    def batches(self, train: Split, device: torch.device) -> Callable[[int], Split]:
+        return train.to(device).draw
 
-    def fit(self, train: Split, run: metrics.Notebook) -> None:
+    def fit(self, train: Split, run: metrics.Run) -> None:
         """The family's stage I, for as long as its two stages take."""
-        s, nets, draw = self.s, self.mjr, self.batches(train, run.device)
-        steps, learn = s.steps1 + s.steps2, run.compiled(self.family.step)
-        if s.model == "gan":
-            opt_g, opt_d = nets.optimisers()
-            for i in run.steps("I", steps, opt_g, opt_d):
-                decay = gan.falling(i, steps)
-                run.log(learn(nets, draw(), opt_g, opt_d, s.lr_g * decay, s.lr_d * decay))
-                nets.update_average(i, s.ema)
-        else:
-            optimiser = self.family.adam(nets)
-            for i in run.steps("I", steps, optimiser):
-                run.log(learn(nets, draw(), optimiser, s.lr * self.family.schedule(i, steps), s))
+        s, draw = self.s, self.batches(train, run.device)
+        FAMILIES[s.model].train_backbone(self.mjr, draw, s.steps1 + s.steps2, s, run)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -77,14 +69,14 @@ class Naive(nn.Module):
 
 
 class Reweighted(Naive):
-    def batches(self, train: Split, device: torch.device) -> Callable[[], Split]:
+    def batches(self, train: Split, device: torch.device) -> Callable[[int], Split]:
         count = self.layout.counts(train)[train.x1, train.x2].double()
         weight = 1 / count**self.s.evenness  # at 1, as in the paper, all pairs are equally likely
         # Each image owns a stretch of [0, 1] as long as its chance. A uniform number picks one,
         # without the pass over all the weights that multinomial makes for every batch.
         edges = (weight.cumsum(0) / weight.sum())[:-1].float().to(device)
-        train, n = train.to(device), self.s.batch1
-        return lambda: train[torch.bucketize(torch.rand(n, device=device), edges)]
+        train = train.to(device)
+        return lambda n: train[torch.bucketize(torch.rand(n, device=device), edges)]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -114,6 +106,27 @@ class Classifiers(nn.Module):
 # with its counterfactuals. "Parents", pa, is their word for the condition.
 
 MIN_SIGMA = 0.6  # departure: the original lets a pixel's σ fall to almost zero
+
+
+@dataclass(frozen=True)
+class HVAESettings(metrics.RunSettings):
+    method: str = "chvae"
+    model: str = "vae"
+    latent: int = 16
+    width: int = 32
+    steps1: Count = 4000
+    batch1: int = 32  # the original's
+    lr: float = 2e-3
+    steps2: II[Count] = 3000
+    batch2: II[int] = 32
+
+
+def hvae_preset(name: str, dataset: str) -> HVAESettings:
+    """The VAE's width and rate, and about as many steps."""
+    s = vae.preset(name, dataset)
+    steps1, steps2 = {"demo": (1500, 1000), "small": (4000, 3000), "paper": (15_000, 3000)}[name]
+    own = HVAESettings(width=s.width, steps1=steps1, lr=s.lr, steps2=steps2)
+    return replace(own, preset=s.preset, samples=s.samples, features=s.features)
 
 
 def bottleneck(width: int, c_out: int) -> nn.Sequential:
@@ -153,7 +166,7 @@ class HVAE(nn.Module):
     levels: Any  # of Level
     epsilon: Tensor  # the free energy that stage I reached
 
-    def __init__(self, layout: Layout, s: vae.Settings) -> None:
+    def __init__(self, layout: Layout, s: HVAESettings) -> None:
         super().__init__()
         n_pa, w, quarter = layout.n1 + layout.n2 + layout.n_extra, s.width, layout.size // 4
         levels = (1, 2 * w, 1, s.latent), (2 * w, 2 * w, quarter, 4), (2 * w, w, 2, 2)
@@ -210,7 +223,7 @@ class HVAE(nn.Module):
 class CausalHVAE(nn.Module):
     """Stage I learns the HVAE and, apart from it, the classifiers. Stage II tunes a copy."""
 
-    def __init__(self, layout: Layout, s: vae.Settings) -> None:
+    def __init__(self, layout: Layout, s: HVAESettings) -> None:
         super().__init__()
         self.layout, self.s = layout, s
         hvae = HVAE(layout, s)
@@ -255,7 +268,7 @@ class CausalHVAE(nn.Module):
         lagrange.detach().clamp_(min=0)
         return {"energy": energy, "counterfactual": error, "lambda": lagrange.clone()}
 
-    def fit(self, train: Split, run: metrics.Notebook) -> None:
+    def fit(self, train: Split, run: metrics.Run) -> None:
         s, train = self.s, train.to(run.device)
         optimisers = [vae.adam(self.mjr.hvae), vae.adam(self.mjr.classify)]
         for i in run.steps("I", s.steps1, *optimisers):
@@ -295,7 +308,7 @@ class CausalGAN(Naive):
         *critics, opt_g = optimisers
         steps = s.steps1 + s.steps2
         decay = gan.falling(i, steps)
-        y, y_hat = to_float(batch.images), nets.generate(batch)
+        y, y_hat = to_float(batch.images), nets.G(nets.z(batch), nets.c(batch))
         real, fake = nets.D(y, no_labels), nets.D(y_hat.detach(), no_labels)
         losses = {
             "loss_d": gan.discriminator_loss(real, fake),
@@ -308,104 +321,53 @@ class CausalGAN(Naive):
         loss_g = gan.generator_loss(nets.D(y_hat, no_labels)) + nets.labeler.loss(y_hat, batch)
         loss_g = loss_g - anti_weight(i, steps) * nets.anti_labeler.loss(y_hat, batch)
         gan.descend(opt_g, loss_g, s.lr_g * decay)
-        nets.update_average(i, s.ema)
+        nets.update_average(s.ema)
         return losses | {"loss_g": loss_g}
 
-    def fit(self, train: Split, run: metrics.Notebook) -> None:
+    def fit(self, train: Split, run: metrics.Run) -> None:
         draw, nets = self.batches(train, run.device), self.mjr
-        learners = nets.D, nets.labeler, nets.anti_labeler, nets.G
-        optimisers = [
-            Adam(net.parameters(), betas=(nets.beta1, 0.99), fused=True) for net in learners
-        ]
+        optimisers = list(map(gan.adam, (nets.D, nets.labeler, nets.anti_labeler, nets.G)))
         for i in run.steps("I", self.s.steps1 + self.s.steps2, *optimisers):
-            run.log(self.learn(draw(), optimisers, i))
+            run.log(self.learn(draw(self.s.batch1), optimisers, i))
 
 
 # ------------------------------------------------------------------------------------------------
 # Command line
 
-METHODS: dict[str, Any] = {
-    "naive": Naive,
-    "reweight": Reweighted,
-    "chvae": CausalHVAE,
-    "causalgan": CausalGAN,
-}
-OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}  # whose settings they use
-AFTER_TRAINING = ("samples", "features", "sample_steps", "guidance", "spread", "save_every")
+METHODS = {"naive": Naive, "reweight": Reweighted, "chvae": CausalHVAE, "causalgan": CausalGAN}
+OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}
 
 
-def usual_settings(method: str, model: str, name: str, dataset: str) -> Any:
-    """A family's preset, as its baseline takes it."""
-    s = replace(FAMILIES[model].preset(name, dataset), method=method)
-    return replace(s, batch1=32, batch2=32) if method == "chvae" else s  # the original's
+def train(model: Naive | CausalHVAE, images: Split, s: Any, run: metrics.Run) -> None:
+    model.fit(images, run)
 
 
-def unused_settings(method: str, model: str) -> set[str]:
-    """Those of the family that make no difference to this baseline."""
-    unused = {*FAMILIES[model].AFTER_STAGE1, "single_stage", "plain"} - {*AFTER_TRAINING, "steps2"}
-    return (unused | {"hidden", *vae.RECIPE}) - {"batch2"} if method == "chvae" else unused
+def family_preset(method: str, model: str, name: str, dataset: str) -> Any:
+    return replace(FAMILIES[model].preset(name, dataset), method=method)
 
 
-def choose(argv: list[str] | None) -> tuple[str | None, str]:
-    """The method and the family. They decide the other flags, so they are found first."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--method", choices=METHODS)
-    parser.add_argument("--model", choices=FAMILIES)
-    for flag in "--sample", "--out", "--stage1":
-        parser.add_argument(flag, type=Path)
-    args, _ = parser.parse_known_args(argv)
-    runs = [run for run in (args.out, args.stage1) if run and (run / "checkpoint.pt").exists()]
-    run = args.sample or next(iter(runs), None)
-    stored = metrics.load_checkpoint(run)["settings"] if run else {"model": "gan"}
-    method = args.method or stored.get("method")
-    if method and method not in METHODS:  # ProReGen's own run: reading the command refuses it
-        method = "naive"
-    model = args.model or (stored["model"] if stored["model"] in FAMILIES else "gan")
-    model = OWN_FAMILY.get(method or "", model)
-    if args.model not in (None, model):
-        raise InputError(f"{method} is a {model}, not a {args.model}. Leave --model out.")
-    return method, model
-
-
-def read(argv: list[str] | None) -> metrics.Command:
-    method, model = choose(argv)
-    parser = metrics.command_line("Train a baseline, or sample from one.")
-    parser.allow_abbrev = False
-    parser.add_argument("--method", choices=METHODS, help="needed for a new run")
-    parser.add_argument("--model", choices=FAMILIES, help="for naive and reweight (default: gan)")
-    if model == "ddpm":
-        metrics.add_diffusion_arguments(parser, ddpm.T)
-    if method is None:
-        parser.parse_args(argv)  # for --help
-        parser.error(f"give --method to train ({', '.join(METHODS)}), or --sample RUN")
-
-    stage2 = ("steps2", "batch2") if method == "chvae" else ()  # the others have no stage II
-    preset = partial(usual_settings, method, model)
-    command = metrics.read_command(parser, argv, preset, (*AFTER_TRAINING, *stage2))
-    if method in OWN_FAMILY and command.compile and command.device.type == "cuda":
-        print(f"warning: {method}'s step is not captured, so --compile changes nothing.")
-    command.refuse(sorted(unused_settings(method, model)), f"{method} has no use for it.")
-    return command
+def script(method: str | None, model: str | None) -> metrics.Script:
+    if method not in METHODS:
+        raise InputError(f"give --method to train ({', '.join(METHODS)}), or --sample RUN.")
+    if (own := OWN_FAMILY.get(method, model or "gan")) not in FAMILIES or model not in (None, own):
+        raise InputError(
+            f"{method} has no --model {model}. Use {OWN_FAMILY.get(method, 'vae, gan or ddpm')}."
+        )
+    if method == "chvae":
+        return metrics.Script(hvae_preset, CausalHVAE, train, uses=(vae,))
+    unused = marked(FAMILIES[own].Settings, "stage II") - {"steps2"}
+    preset = partial(family_preset, method, own)
+    return metrics.Script(
+        preset, METHODS[method], train, (FAMILIES[own],), unused, has_stage_two=False
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
-    command = read(argv)
-    s = command.settings
-    make = METHODS[s.method]
-    if command.sample:
-        return metrics.write_samples(command, make(command.layout, s))
-    dataset = command.load_dataset()
-    torch.manual_seed(s.seed)
-    model = make(dataset.layout, s)
-    with metrics.Run(command, dataset, model) as run:
-        model.fit(dataset.train, run)
-        run.score(getattr(model, "classify", None))
+    parser = flags.parser_for(__doc__, Options, *(family.Settings for family in FAMILIES.values()))
+    words = sys.argv[1:] if argv is None else argv
+    values = vars(parser.parse_args(words))
+    script(*runs.method_and_model(values, METHODS)).execute(values, words)
 
-
-# Names that earlier releases had here still work.
-from beyond.released import forward  # noqa: E402
-
-forward("baselines", globals())
 
 if __name__ == "__main__":
     metrics.exit_on_error(main)

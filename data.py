@@ -3,64 +3,450 @@
     python data.py --dataset cmnist --corr 0.99 --out preview/
     python data.py --dataset photos/ --attributes species background
 
-prints the count of each attribute pair, and writes train.png and train.npz. Each set is built by
-a module in imagesets/, and described in docs/datasets.md.
+prints the count of each attribute pair, and writes train.png and train.npz. See docs/datasets.md.
 """
 
-import argparse
-import hashlib
-import json
-import os
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from decimal import Decimal
-from itertools import compress
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import compress, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import numpy as np
 import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
 
-from imagesets import ccifar, celeba, cmnist, label_file, mnistcorr, own
-from imagesets.asking import MAX_SAMPLES, asking_for, balance, request
-from imagesets.base import (
-    Choice,
-    Dataset,
-    InputError,
-    Labels,
-    Layout,
-    Reading,
-    Split,
-    rows_of,
-    to_float,
-    to_uint8,
+from support import files, flags, folder, show, sources
+from support.errors import InputError, exit_on_error
+from support.settings import BUILT_IN, MAX_SAMPLES, Choice, default_data_dir, settled
+
+# ------------------------------------------------------------------------------------------------
+# What every dataset provides, and what a model may know of it
+
+L = TypeVar("L", bound="Labels")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What N images show, or are asked to show. Indexing selects rows."""
+
+    x1: Tensor  # (N,) int64, an index into Layout.x1_names
+    x2: Tensor  # (N,) int64, an index into Layout.x2_names
+    extra: Tensor  # (N, E) float32, conditioning that is given but not judged; E may be 0
+
+    def __len__(self) -> int:
+        return len(self.x1)
+
+    def __getitem__(self: L, rows: Tensor | slice) -> L:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+    def to(self: L, device: torch.device | str) -> L:
+        # Decoded images have their channels last, which on a GPU every layer would then keep.
+        order = (
+            torch.preserve_format if torch.device(device).type == "cpu" else torch.contiguous_format
+        )
+        return type(self)(**{k: v.to(device, memory_format=order) for k, v in vars(self).items()})
+
+    def join(self: L, other: L) -> L:
+        return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
+
+    def draw(self: L, n: int) -> L:
+        """n random rows, chosen on the device that holds them."""
+        return self[torch.randint(len(self), (n,), device=self.x1.device)]
+
+
+@dataclass(frozen=True)
+class Split(Labels):
+    images: Tensor  # (N, C, H, W) uint8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a model needs to know of a dataset. Plain values, so that a checkpoint holds it."""
+
+    attributes: tuple[str, str]  # what x1 and x2 are called
+    x1_names: tuple[str, ...]
+    x2_names: tuple[str, ...]
+    pairing: tuple[int, ...]  # the x2 that usually goes with each x1
+    channels: int
+    size: int  # images are square
+    n_extra: int = 0  # columns of Labels.extra: none, or the four of a zigzag's end points
+    have: tuple[int, ...] = ()  # how many images each pair has, for --balance
+    source: str = ""  # which files the set was made from, where that can differ between runs
+    unseen: tuple[int, ...] = ()  # the pairs that --unseen took out of the training set
+    levels: tuple[float, ...] = ()  # black and white, in a folder's files of more than 8 bits
+
+    @property
+    def n1(self) -> int:
+        return len(self.x1_names)
+
+    @property
+    def n2(self) -> int:
+        return len(self.x2_names)
+
+    def name(self, x1: int, x2: int) -> str:
+        return f"({self.x1_names[x1]}, {self.x2_names[x2]})"
+
+    def is_majority(self, labels: Labels) -> Tensor:
+        return labels.x2 == labels.x1.new_tensor(self.pairing)[labels.x1]
+
+    def pair(self, labels: Labels) -> Tensor:
+        """One number for each (x1, x2), in the order in which a grid is read."""
+        return labels.x1 * self.n2 + labels.x2
+
+    def counts(self, labels: Labels) -> Tensor:
+        return self.pair(labels).bincount(minlength=self.n1 * self.n2).view(self.n1, self.n2)
+
+    def line(self, labels: Labels) -> Tensor:
+        """Where a zigzag is to go, (N, 2, H, W): a band along the line between its end points, and
+        the way across that band, from -1 to 1. A set without end points has no such planes."""
+        if not self.n_extra:
+            return labels.extra.new_zeros(len(labels), 0, self.size, self.size)
+        at = torch.linspace(-1, 1, self.size, device=labels.extra.device)
+        column0, row0, column1, row1 = labels.extra.T[:, :, None, None, None]
+        row = row0 + (row1 - row0) * (at - column0) / (column1 - column0)  # by column
+        across = (at[:, None] - row).nan_to_num(1) * self.size / 8  # a clean image has no line
+        band = across.abs() < 1  # 3.9 pixels to each side: a zigzag stays within
+        return torch.cat([band, across.where(band, 0)], dim=1)
+
+    def reach(self, labels: Labels) -> Tensor:
+        """Appendix D's mask on γ, (N, 1, H, W). Ours: with no line, it is 1 everywhere."""
+        band = self.line(labels)[:, :1].sum(1, keepdim=True)
+        return band + 1 - band.amax((2, 3), keepdim=True)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    train: Split  # biased, and all that a model may see
+    oracle_train: Split  # for the judge alone, which draws every pair equally often
+    held_out: Split  # nothing is trained on it. Balanced, except for the user's own images
+    files: tuple[str, ...] = ()  # of a folder: each training image's path within it
+    notes: tuple[str, ...] = ()  # of a folder: what was understood, and warnings
+    groups: Tensor | None = None  # of a folder: held-out images of one number belong together
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 to [-1, 1], the range that every network works in."""
+    return images / 127.5 - 1
+
+
+def to_uint8(y: Tensor) -> Tensor:
+    return ((y + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+# ------------------------------------------------------------------------------------------------
+# Dealing images out to pairs
+
+
+def rank_within(group: Tensor) -> Tensor:
+    """For each row, how many earlier rows are in its group: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
+    in_order, order = group.sort(stable=True)
+    return (torch.arange(len(group)) - torch.searchsorted(in_order, in_order))[order.argsort()]
+
+
+def fixed_rng() -> torch.Generator:
+    """For all that the judge uses, so that every seed and strength meets the same one."""
+    return torch.Generator().manual_seed(2026)
+
+
+def deal(x1: Tensor, n_minority: int, n: int) -> Tensor:
+    """For sorted x1, an x2 that equals it in all but n_minority rows. Both have n values.
+
+    The rare values are dealt out in turn rather than drawn: at 99.5% a pair has under three
+    images, and chance would leave some pairs with none.
+    """
+    turn = torch.arange(n_minority)
+    shift = torch.zeros_like(x1)
+    shift[turn * len(x1) // max(n_minority, 1)] = 1 + turn % (n - 1)
+    return (x1 + shift) % n
+
+
+def at_most(limits: Tensor, labels: Labels, rng: torch.Generator) -> Tensor:
+    """A mask that keeps limits[x1, x2] random rows of each pair, or all if there are fewer."""
+    order = torch.randperm(len(labels), generator=rng)
+    pair = labels.x1 * limits.shape[1] + labels.x2
+    return rank_within(pair[order])[order.argsort()] < limits.flatten()[pair]
+
+
+# ------------------------------------------------------------------------------------------------
+# Colored-MNIST (section 5.1): x1 is the digit, x2 the colour, and colour i goes with digit i
+
+PALETTE = (  # the colours of "Learning from Failure" (Nam et al., 2020)
+    (0.983682, 0.312519, 0.168575),
+    (0.990530, 0.915605, 0.351512),
+    (0.672964, 0.461070, 0.579808),
+    (0.783252, 0.831556, 0.601329),
+    (0.088016, 0.777963, 0.981808),
+    (0.321393, 0.961055, 0.446450),
+    (0.024616, 0.235650, 0.758666),
+    (0.555247, 0.101580, 0.761763),
+    (0.207723, 0.392949, 0.018702),
+    (0.833658, 0.202409, 0.266943),
 )
-from imagesets.exits import exit_on_error
-from imagesets.own import read_samples as load_folder
-from imagesets.preview import describe, save_preview, warnings_of_gaps
-from imagesets.saving import empty_folder, load_npz, save_folder, save_npz, save_png
+SIGMA = 0.005  # how far one image's colour strays from the palette's
+IMAGES = 55_000  # Table 3
+
+
+def paint(grey: Tensor, digit: Tensor, colour: Tensor, rng: torch.Generator) -> Split:
+    rgb = torch.tensor(PALETTE)[colour] + SIGMA * torch.randn(len(grey), 3, generator=rng)
+    images = rgb.clamp(0, 1)[:, :, None, None] * grey[:, None]  # (N, 3, 28, 28), black stays black
+    return Split(digit, colour, torch.empty(len(grey), 0), images.to(torch.uint8))
+
+
+def paint_biased(grey: Tensor, digit: Tensor, corr: float, rng: torch.Generator) -> Split:
+    """A share 1 - corr takes any of the ten colours, so the minority is 0.9 of that (Table 3)."""
+    rows = torch.randperm(len(digit), generator=rng)[:IMAGES]
+    rows = rows[digit[rows].argsort(stable=True)]  # digit by digit, so that each gets its share
+    colour = deal(digit[rows], round(0.9 * (1 - corr) * len(rows)), 10)
+    return paint(grey[rows], digit[rows], colour, rng)
+
+
+def paint_balanced(grey: Tensor, digit: Tensor, rng: torch.Generator) -> Split:
+    """Equally many images of every pair, as many as the rarest digit allows. None is used twice."""
+    rank = rank_within(digit)
+    rows = rank < digit.bincount().min() // 10 * 10
+    return paint(grey[rows], digit[rows], rank[rows] % 10, rng)
+
+
+def digits(choice: Choice, data_dir: Path) -> tuple[sources.Labelled, sources.Labelled]:
+    """Grey digits to train on, and others to hold out."""
+    if choice.preset != "demo":
+        return sources.mnist(data_dir)
+    grey, digit = sources.bundled_digits()
+    held = rank_within(digit) < 100
+    return (grey[~held], digit[~held]), (grey[held], digit[held])
+
+
+def cmnist(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
+    (train, test), fixed = digits(choice, data_dir), fixed_rng()
+    names = tuple("0123456789")
+    return Dataset(
+        Layout(("digit", "colour"), names, names, tuple(range(10)), channels=3, size=28),
+        train=paint_biased(*train, strength(choice, balanced=0.0), rng),
+        oracle_train=paint_balanced(*train, fixed),
+        held_out=paint_balanced(*test, fixed),
+    )
+
+
+# ------------------------------------------------------------------------------------------------
+# MNIST-Correlation (section 5.2): most even digits are clean, and most odd ones have a zigzag
+
+LEFT, RIGHT = 2, 25  # the columns of a zigzag's end points
+CENTRE = 13.5
+
+
+@cache
+def zigzag(row: int, drop: int) -> Tensor:
+    """MNIST-C's zigzag (Mu and Gilmer, 2019) from (LEFT, row) to (RIGHT, row + drop), in [0, 1]."""
+    angle, length = math.atan2(drop, RIGHT - LEFT), math.hypot(drop, RIGHT - LEFT)
+    cos, sin = math.cos(angle), math.sin(angle)
+    along, across = (0, 2, 6, 10, 14, 18, 22, length), (0, 2, -2, 2, -2, 2, -2, 1 / (20 - length))
+    corners = [
+        (LEFT + u * cos - v * sin, row + u * sin + v * cos)
+        for u, v in zip(along, across, strict=True)
+    ]
+    ink, rows = torch.zeros(28, 28), torch.arange(28.0)[:, None]
+    for (c0, r0), (c1, r1) in pairwise(corners):
+        columns = torch.arange(math.floor(c0), math.ceil(c1))
+        off = (rows - r0 - (columns - c0) * (r1 - r0) / (c1 - c0)).abs()  # above or below the line
+        ink[:, columns] += (1 + (1 - off / 2.3).clamp(min=1e-6).log()).clamp(min=0)
+    return ink.clamp(max=1)
+
+
+def end_points(x2: Tensor, rng: torch.Generator) -> Tensor:
+    """(N, 4): column and row of each end, from -1 to 1. A clean image has both at its centre."""
+    row = torch.randint(0, 27, x2.shape, generator=rng)
+    drop = torch.randint(-5, 5, x2.shape, generator=rng)
+    one = torch.ones(len(x2))
+    pixels = torch.stack([LEFT * one, row, RIGHT * one, row + drop], dim=1)
+    return (pixels / CENTRE - 1) * x2[:, None]
+
+
+def cross_out(grey: Tensor, parity: Tensor, x2: Tensor, rng: torch.Generator) -> Split:
+    """Draw a zigzag over the digits whose x2 is 1."""
+    ends, images = end_points(x2, rng), grey.clone()
+    rows = ((ends[:, 1::2] + 1) * CENTRE).round().long().tolist()
+    for i in x2.nonzero()[:, 0].tolist():
+        ink = zigzag(rows[i][0], rows[i][1] - rows[i][0])
+        images[i] = (grey[i] + 255 * ink).clamp(max=255)
+    return Split(parity, x2, ends, images[:, None])
+
+
+def cross_biased(grey: Tensor, digit: Tensor, corr: float, rng: torch.Generator) -> Split:
+    """Table 4: each majority pair has 20,000 images, and the minority comes on top of that."""
+    usual = len(digit) // 3
+    rare = math.floor(round(usual * (1 - corr) / corr, 6))
+    order = torch.randperm(len(digit), generator=rng)
+    pools = (order[digit[order] % 2 == parity] for parity in (0, 1))
+    turn = torch.arange(usual + rare)  # below about 68%, that is more than there are, so some recur
+    rows = torch.cat([pool[turn % len(pool)] for pool in pools])
+    parity = digit[rows] % 2
+    return cross_out(grey[rows], parity, parity ^ (turn >= usual).repeat(2), rng)
+
+
+def cross_balanced(grey: Tensor, digit: Tensor, rng: torch.Generator) -> Split:
+    parity = digit % 2
+    rank = rank_within(parity)
+    rows = rank < parity.bincount().min() // 2 * 2
+    return cross_out(grey[rows], parity[rows], rank[rows] % 2, rng)
+
+
+def mnistcorr(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
+    if (corr := strength(choice, balanced=0.5)) < 0.5:
+        raise InputError(f"--corr {corr} makes the majority the smaller part. Use 0.5 or more.")
+    (train, test), fixed = digits(choice, data_dir), fixed_rng()
+    names = ("even", "odd"), ("clean", "zigzag")
+    return Dataset(
+        Layout(("parity", "mark"), *names, pairing=(0, 1), channels=1, size=28, n_extra=4),
+        train=cross_biased(*train, corr, rng),
+        oracle_train=cross_balanced(*train, fixed),
+        held_out=cross_balanced(*test, fixed),
+    )
+
+
+# ------------------------------------------------------------------------------------------------
+# Corrupted-CIFAR10 (section 5.3): five classes, each of which mostly has its own corruption
+
+CORRUPTIONS = ("gaussian", "shot", "impulse", "contrast", "brightness")
+
+
+def corrupt(y: Tensor, name: str, rng: torch.Generator) -> Tensor:
+    """CIFAR-10-C (Hendrycks and Dietterich, 2019) on pixels in [0, 1]. Ours: at severity 5."""
+    if name == "gaussian":
+        return y + 0.1 * torch.randn(y.shape, generator=rng)
+    if name == "shot":
+        return torch.poisson(50 * y, generator=rng) / 50
+    if name == "impulse":
+        u = torch.rand(y.shape, generator=rng)
+        return torch.where(u < 0.07, (u < 0.035).float(), y)
+    if name == "contrast":
+        return torch.lerp(y.mean((2, 3), keepdim=True), y, 0.15)
+    value = y.amax(1, keepdim=True)  # brightness: HSV's value rises, and hue and saturation stay
+    return torch.where(value > 0, y / value, 1) * (value + 0.3).clamp(max=1)
+
+
+def corrupted(clean: Tensor, x1: Tensor, x2: Tensor, rng: torch.Generator) -> Split:
+    images = torch.empty_like(clean)
+    for i, name in enumerate(CORRUPTIONS):
+        y = corrupt(clean[x2 == i] / 255, name, rng)
+        images[x2 == i] = (255 * y.clamp(0, 1)).to(torch.uint8)
+    return Split(x1, x2, torch.empty(len(x1), 0), images)
+
+
+def corrupt_biased(clean: Tensor, x1: Tensor, corr: float, rng: torch.Generator) -> Split:
+    """Table 5: 4,000 of each class's 5,000 images, of which a share 1 - corr is the minority."""
+    rows = torch.randperm(len(x1), generator=rng)
+    rows = rows[rank_within(x1[rows]) < x1.bincount().min() * 4 // 5]
+    rows = rows[x1[rows].argsort(stable=True)]
+    return corrupted(clean[rows], x1[rows], deal(x1[rows], round((1 - corr) * len(rows)), 5), rng)
+
+
+def corrupt_balanced(clean: Tensor, x1: Tensor, rng: torch.Generator, shift: int = 0) -> Split:
+    rank = rank_within(x1)
+    rows = rank < x1.bincount().min() // 5 * 5
+    return corrupted(clean[rows], x1[rows], (rank[rows] + shift) % 5, rng)
+
+
+def ccifar(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
+    ((clean, x1), test, source), fixed = sources.cifar(data_dir), fixed_rng()
+    # The oracle meets each photo twice: the second time mirrored, and with another corruption.
+    plain = corrupt_balanced(clean, x1, fixed)
+    mirrored = corrupt_balanced(clean.flip(3), x1, fixed, shift=2)
+    names = ("car", *sources.CIFAR_CLASSES[1:]), CORRUPTIONS
+    return Dataset(
+        Layout(("object", "corruption"), *names, tuple(range(5)), 3, size=32, source=source),
+        train=corrupt_biased(clean, x1, strength(choice, balanced=0.2), rng),
+        oracle_train=plain.join(mirrored),
+        held_out=corrupt_balanced(*test, fixed),
+    )
+
+
+# ------------------------------------------------------------------------------------------------
+# CelebA (section 5.4): of black and blond hair, men mostly have the first and women the second
+
+
+def celeba(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
+    if choice.corr not in ("natural", "balanced", 0.99):
+        raise InputError(f"celeba has no --corr {choice.corr}. Use natural, 0.99 or balanced.")
+    assert choice.size
+    names = ("male", "female"), ("black", "blond")
+    layout = Layout(("gender", "hair"), *names, pairing=(0, 1), channels=3, size=choice.size)
+    images, facts = sources.celeba(data_dir, layout.size)
+    x1, x2, is_train = facts.T
+    faces = Split(x1, x2, torch.empty(len(x1), 0), images)
+    train, rest = faces[is_train == 1], faces[is_train == 0]
+
+    counts = layout.counts(train)
+    limits = counts.min().expand(2, 2) if choice.corr == "balanced" else counts.clone()
+    if choice.corr == 0.99:  # Table 6 cuts black-haired women to blond men's number: really 94%
+        limits[1, 0] = counts[0, 1]
+    return Dataset(
+        layout,
+        train=train[at_most(limits, train, rng)],
+        oracle_train=train,
+        held_out=rest[at_most(layout.counts(rest).min().expand(2, 2), rest, fixed_rng())],
+    )
+
+
+# ------------------------------------------------------------------------------------------------
+# The user's own images, in which the majority has to be found
+
+
+def thinned(counts: Tensor, pairing: Tensor, choice: Choice) -> Tensor:
+    """How many images each pair keeps, so that the set has this strength."""
+    if choice.corr == "balanced":
+        return counts.clamp(max=counts[counts > 0].min())
+    is_usual = torch.arange(counts.shape[1]) == pairing[:, None]
+    majority, minority = int(counts[is_usual].sum()), int(counts[~is_usual].sum())
+    corr = strength(choice, balanced=0.0)
+    wanted = round(majority * (1 - corr) / corr)
+    if wanted > minority:
+        raise InputError(
+            f"the majority is {majority / (majority + minority):.2%} of the images already, and "
+            f"--corr {corr} can only drop minority images. Raise it, or leave it out."
+        )
+    # Each rare pair shrinks in proportion. Rounding the running total keeps the sum exact.
+    total = (counts * ~is_usual).flatten().cumsum(0) * wanted // max(minority, 1)
+    return torch.where(is_usual, counts, total.diff(prepend=total.new_zeros(1)).view_as(counts))
+
+
+def own_images(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
+    own = folder.read(choice, data_dir / "cache")
+    everything = Split(own.x1, own.x2, torch.empty(len(own.x1), 0), own.images)
+    size = own.images.shape[-1]
+    layout = Layout(own.attributes, own.names[0], own.names[1], (), channels=3, size=size)
+    layout = replace(layout, source=own.source, levels=own.levels)
+    train, whole = own.train, everything[own.train]
+    pairing = layout.counts(whole).argmax(1)  # each x1's commonest x2
+    if choice.corr != "natural":
+        train = train[at_most(thinned(layout.counts(whole), pairing, choice), whole, rng)]
+    # --balance evens out what the user has for training: with no split given, the whole folder.
+    is_whole = not own.has_split and choice.corr == "natural"
+    have = layout.counts(everything if is_whole else everything[train]).flatten()
+    return Dataset(
+        replace(layout, pairing=tuple(pairing.tolist()), have=tuple(have.tolist())),
+        train=everything[train],
+        oracle_train=whole,
+        held_out=everything[own.held],
+        files=tuple(own.files[i] for i in train.tolist()),
+        notes=own.notes,
+        groups=own.groups[own.held],
+    )
+
 
 # ------------------------------------------------------------------------------------------------
 # Choosing a dataset
 
-DATASETS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
-GENERATED = ("cmnist", "mnistcorr", "ccifar")  # x2 is drawn on, so no strength is the natural one
-READ_WITH = ("labels", "file_column", "ignore", "group", "bins", "skip_unreadable")  # a folder's
-CHOSEN_BY = (
-    "dataset",
-    "corr",
-    "attributes",
-    "size",
-    "swap",
-    "unseen",
-    "preset",
-    "seed",
-    *READ_WITH,
-)
+BUILDERS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
 
 
-def default_data_dir() -> Path:
-    return Path(os.environ.get("PROREGEN_DATA") or "~/.cache/proregen").expanduser()
+def strength(choice: Choice, balanced: float) -> float:
+    return choice.corr if isinstance(choice.corr, float) else balanced
 
 
 def swapped(dataset: Dataset) -> Dataset:
@@ -84,202 +470,174 @@ def without_pairs(dataset: Dataset, share: float, seed: int) -> Dataset:
     gone = rare[torch.randperm(len(rare), generator=torch.Generator().manual_seed(seed))[:n]]
     have = tuple(torch.tensor(layout.have).index_fill(0, gone, 0).tolist())
     layout = replace(layout, unseen=tuple(sorted(gone.tolist())), have=have)
-    stays = ~layout.is_unseen(train)
-    files = tuple(compress(dataset.files, stays.tolist()))
-    return replace(dataset, layout=layout, train=train[stays], files=files)
+    stays = ~torch.isin(layout.pair(train), gone)
+    names = tuple(compress(dataset.files, stays.tolist()))
+    return replace(dataset, layout=layout, train=train[stays], files=names)
 
 
-def load(
-    name: str = "cmnist",
-    corr: float | str | None = None,
-    seed: int = 0,
-    data_dir: Path | None = None,
-    demo: bool = False,
-    attributes: tuple[str, str] | None = None,
-    size: int | None = None,
-    swap: bool = False,
-    unseen: float | None = None,
-    **reading: Any,
-) -> Dataset:
-    """A dataset by name, or a folder of images with the two attributes to read and a size.
-
-    The seed draws the training set. `demo` builds on the bundled digits, with no download. `corr`
-    is 0.99 by default, but a folder is taken as it is. `reading` has a folder's other flags.
-    """
-    if corr is None:
-        corr = 0.99 if name in DATASETS else "natural"
-    if name in GENERATED and corr == "natural":
-        raise InputError(f"{name} has no natural correlation. Use --corr 0.99 or --corr balanced.")
-    how, data_dir = Reading(**tidied(reading)), data_dir or default_data_dir()
-    choice = Choice(str(name), corr, seed, data_dir, demo, attributes, size, swap, how)
-    dataset = DATASETS.get(name, own).build(choice)
-    if swap and name in DATASETS:
+def load(choice: Choice, data_dir: Path | None = None) -> Dataset:
+    """The seed draws the training set, and nothing else."""
+    choice, rng = settled(choice), torch.Generator().manual_seed(choice.seed)
+    is_own = choice.dataset not in BUILT_IN
+    dataset = BUILDERS.get(choice.dataset, own_images)(choice, data_dir or default_data_dir(), rng)
+    if choice.swap and not is_own:
         dataset = swapped(dataset)
     layout, train = dataset.layout, dataset.train
-    if not isinstance(corr, str) and layout.is_majority(train).all():
-        raise InputError(f"--corr {corr} leaves no minority image among {len(train):,}. Lower it.")
+    if isinstance(choice.corr, float) and layout.is_majority(train).all():
+        raise InputError(f"--corr {choice.corr} leaves no minority image in {len(train):,}.")
     have = layout.have or tuple(layout.counts(train).flatten().tolist())
     dataset = replace(dataset, layout=replace(layout, have=have))
-    if unseen:
-        dataset = without_pairs(dataset, unseen, seed)
-    if name not in DATASETS and how.reader > 1:  # the folder still has the unseen pairs' images
+    if choice.unseen:
+        dataset = without_pairs(dataset, choice.unseen, choice.seed)
+    if is_own and choice.reader > 1:  # the folder still has the unseen pairs' images
         dataset = replace(dataset, layout=replace(dataset.layout, have=have))
     return dataset
 
 
-def parse_dataset(text: str) -> str:
-    """A folder becomes its full path, so that every way to type it names the same run."""
-    if text in DATASETS:
-        return text
-    if not text or not Path(text).expanduser().is_dir():
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a folder. Give one, or choose from: {', '.join(DATASETS)}"
+def warnings_of_gaps(dataset: Dataset) -> list[str]:
+    """One that names the pairs with no training image, if there are any."""
+    layout = dataset.layout
+    empty = [layout.name(*pair) for pair in (layout.counts(dataset.train) == 0).nonzero().tolist()]
+    if not empty:
+        return []
+    others = f" or {len(empty) - 5} other pairs" if len(empty) > 5 else ""
+    return [
+        f"warning: no training image shows {', '.join(empty[:5])}{others}. "
+        "A model can only guess at such a pair, and it is scored as unseen."
+    ]
+
+
+def describe(dataset: Dataset) -> str:
+    """The count of each pair, what m(x1) finds in them, and what a user should know of that."""
+    layout, train = dataset.layout, dataset.train
+    counts, majority = layout.counts(train), int(layout.is_majority(train).sum())
+    table = [["", *layout.x2_names, "m(x1)"]]
+    for name, row, usual in zip(layout.x1_names, counts.tolist(), layout.pairing, strict=True):
+        table.append([name, *map(str, row), layout.x2_names[usual]])
+    width = 2 + max(len(cell) for row in table for cell in row)
+    lines = [
+        *dataset.notes,
+        "Training images by {} (rows) and {} (columns)".format(*layout.attributes),
+        *("".join(cell.rjust(width) for cell in row) for row in table),
+        f"{majority} majority, {len(train) - majority} minority; {len(dataset.held_out)} held out",
+    ]
+    lines += warnings_of_gaps(dataset)
+    # m(x1) should put right a good part of what the commonest x2, as a blind guess, gets wrong.
+    blind = int(counts.sum(0).max())
+    if majority - blind < 0.25 * (len(train) - blind):
+        lines.append(
+            "warning: {} and {} are hardly correlated. ".format(*layout.attributes)
+            + "An ordinary model, such as the naive baseline, is likely to do better."
         )
-    return str(Path(text).expanduser().resolve())
+    return "\n".join(lines)
 
 
-def parse_share(text: str) -> float:
-    try:  # in decimal, so that 99.9% and 0.999 are the same number and name the same run
-        share = float(Decimal(text[:-1]) / 100 if text.endswith("%") else text)
-    except (ValueError, ArithmeticError):
-        share = -1
-    if not 0 <= share <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a share. Write one as in 0.99 or 99%")
-    return share
+# ------------------------------------------------------------------------------------------------
+# What to ask a model for
 
 
-def parse_corr(text: str) -> float | str:
-    if text in ("balanced", "natural"):
-        return text
-    corr = parse_share(text)
-    if corr in (0, 1):
-        none = "minority" if corr else "majority"
-        raise argparse.ArgumentTypeError(f"{text} leaves no {none} image. Try 0.99, or balanced")
-    return corr
+def asking_for(layout: Layout, pairs: Tensor) -> Labels:
+    """Labels for these values of Layout.pair, with end points where the dataset has them."""
+    x1, x2 = pairs // layout.n2, pairs % layout.n2
+    extra = end_points(x2, fixed_rng()) if layout.n_extra else torch.empty(len(x1), 0)
+    return Labels(x1, x2, extra)
 
 
-def whole_number(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
-    """The type of a flag that counts something."""
-
-    def parse(text: str) -> int:
-        if text.isdecimal() and low <= int(text) <= high:
-            return int(text)
-        raise argparse.ArgumentTypeError(f"give a whole number from {low} to {high}, not {text}")
-
-    return parse
+def every_pair(layout: Layout, times: int) -> Labels:
+    return asking_for(layout, torch.arange(layout.n1 * layout.n2).repeat_interleave(times))
 
 
-def add_data_dir(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data-dir",
-        default=default_data_dir(),
-        type=lambda text: Path(text).expanduser(),
-        help="downloads and caches (default: $PROREGEN_DATA, else ~/.cache/proregen)",
-    )
+def request(layout: Layout, x1: object, x2: object, n: int, only_rare: bool = False) -> Labels:
+    """n labels with the named values. An attribute that is None takes each value in turn."""
+    if not 0 < n <= MAX_SAMPLES:
+        raise InputError(f"ask for 1 to {MAX_SAMPLES:,} images, not {n}.")
+    asked = every_pair(layout, 1)
+    for flag, typed, names in ("x1", x1, layout.x1_names), ("x2", x2, layout.x2_names):
+        if typed is not None:
+            if (name := flags.tidy(str(typed))) not in names:
+                raise InputError(f"--{flag} {name} is out of range. Choose: {', '.join(names)}.")
+            asked = asked[getattr(asked, flag) == names.index(name)]
+    pairs = layout.pair(asked[~layout.is_majority(asked)] if only_rare else asked)
+    if len(pairs) == 0:
+        raise InputError(f"--x2 {x2} is what {x1 or 'every x1'} usually has. Name another value.")
+    return asking_for(layout, pairs[torch.arange(n) % len(pairs)])
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that decide which images a script works on."""
-    add = parser.add_argument
-    names = ", ".join(DATASETS)
-    add("--dataset", default="cmnist", type=parse_dataset, help=f"{names}, or a folder of images")
-    add("--corr", type=parse_corr, help="0.99, 99%% or balanced (celeba, folders: also natural)")
-    add("--swap", action="store_true", help="exchange x1 and x2, in flags and saved files too")
-    add("--unseen", type=parse_share, help="leave this share of the rare pairs out of training")
-    add(
-        "--preset",
-        default="small",
-        choices=("demo", "small", "paper"),
-        help="demo: bundled digits. small (default): sized for a CPU. paper: sized for a GPU",
-    )
-    add("--seed", default=0, type=whole_number(0), help="default: 0")
-    add_data_dir(parser)
-    add = parser.add_argument_group("for a folder of own images").add_argument
-    add("--attributes", nargs=2, metavar=("X1", "X2"), help="its two label columns")
-    add("--size", type=int, choices=own.SIZES, help="the side of its images (default: 32)")
-    add("--labels", metavar="FILE", help="its label table (default: found in the folder)")
-    add("--file-column", metavar="NAME", help="the column that names the images (default: found)")
-    add(
-        "--ignore", nargs="+", action="extend", metavar="VALUE", help="leave out these labels' rows"
-    )
-    add("--group", metavar="COLUMN", help="rows that share its value are held out together")
-    add("--bins", type=whole_number(2, 50), metavar="N", help="cut numbers into N quantiles")
-    add("--skip-unreadable", action="store_true", help="go on without missing and damaged images")
+def balance(layout: Layout) -> Labels:
+    """What brings every pair up to the largest one."""
+    missing = max(layout.have) - torch.tensor(layout.have)
+    if not 0 < missing.sum() <= MAX_SAMPLES:
+        raise InputError(
+            f"evening the set out takes {int(missing.sum()):,} images, and one command draws 1 to "
+            f"{MAX_SAMPLES:,}. Use --x1, --x2 and --samples instead of --balance."
+        )
+    return asking_for(layout, torch.repeat_interleave(missing))
 
 
-def tidied(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags in the form that a run stores, so that every way to type one is the same."""
-    flags = dict(flags)
-    if flags.get("attributes"):
-        flags["attributes"] = tuple(map(label_file.column_name, flags["attributes"]))
-    for key in "file_column", "group":
-        if flags.get(key):
-            flags[key] = label_file.column_name(flags[key])
-    if flags.get("labels"):
-        flags["labels"] = str(Path(flags["labels"]).expanduser().resolve())
-    if "ignore" in flags:
-        flags["ignore"] = tuple(sorted({label_file.tidy(str(v)) for v in flags["ignore"] or ()}))
-    if flags.get("unseen") == 0:
-        flags["unseen"] = None
-    return flags
+# ------------------------------------------------------------------------------------------------
+# Labelled images as files
 
 
-def settled(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that name a dataset, with the defaults that depend on which one it is."""
-    named = tidied({key: flags.get(key) for key in CHOSEN_BY})
-    name = named["dataset"]
-    named["corr"] = named["corr"] or (0.99 if name in GENERATED else "natural")
-    if name not in DATASETS:
-        named["size"] = named["size"] or own.SIZES[0]
-        named["reader"] = flags.get("reader", Reading.reader)
-    elif given := [key for key in ("attributes", "size", *READ_WITH) if named[key]]:
-        names = " and ".join("--" + key.replace("_", "-") for key in given)
-        raise InputError(f"flags such as {names} are for folders. {name} sets its own.")
-    return named
+def save_npz(path: Path, split: Split) -> None:
+    images = split.images.permute(0, 2, 3, 1).numpy()  # (N, H, W, C), as image libraries expect
+    files.save_arrays(path, images=images, x1=split.x1.numpy(), x2=split.x2.numpy())
 
 
-def short_name(dataset: str, attributes: tuple[str, str] | None, size: int | None) -> str:
-    """For a run's folder. Column names are the user's text, so only their hash enters a path."""
-    if dataset in DATASETS:
-        return dataset
-    digest = hashlib.sha256(json.dumps([dataset, attributes]).encode()).hexdigest()
-    return "_".join([*re.findall(r"\w+", Path(dataset).name[:40]), str(size), digest[:6]])
+def load_samples(path: Path, layout: Layout) -> Split:
+    """An .npz, or a labelled folder such as --sample writes, in a dataset's own terms."""
+    names, shape = [layout.x1_names, layout.x2_names], (layout.channels, layout.size, layout.size)
+    images, x1, x2 = folder.read_samples(path, layout.attributes, names, shape)
+    return Split(x1, x2, torch.empty(len(x1), 0), images)
 
 
-def from_settings(settings: Mapping[str, Any], data_dir: Path) -> Dataset:
-    """The set that a run's settings name."""
-    named: dict[str, Any] = {key: settings.get(key) for key in CHOSEN_BY}
-    named["reader"] = settings.get("reader", 1)
-    is_demo = named.pop("preset") == "demo"
-    return load(named.pop("dataset"), data_dir=data_dir, demo=is_demo, **named)
+def cells_of(labels: Labels, layout: Layout) -> Iterator[dict[str, str]]:
+    """Each row's two values, under their attributes' names."""
+    first, second = layout.attributes
+    for x1, x2 in zip(labels.x1.tolist(), labels.x2.tolist(), strict=True):
+        yield {first: layout.x1_names[x1], second: layout.x2_names[x2]}
 
 
-def to_train_on(settings: Mapping[str, Any], data_dir: Path) -> Dataset:
-    """A set that we did not generate is described first, so that a wrong label shows at once."""
-    dataset, name = from_settings(settings, data_dir), settings["dataset"]
-    for text in warnings_of_gaps(dataset) if name in GENERATED else [describe(dataset)]:
-        print(text, flush=True)
-    if dataset.layout.is_majority(dataset.train).all():
-        raise InputError(f"{name} has no minority image to learn from. Add some.")
-    return dataset
+SHOWN = 30  # images of each x1
+
+
+def holds_a_preview(out: Path) -> bool:
+    try:
+        with np.load(out / "train.npz") as file, Image.open(out / "train.png") as picture:
+            side = file["images"].shape[1]
+            return set(file) == {"images", "x1", "x2"} and picture.width == SHOWN * (side + 2) + 2
+    except Exception:  # other people's files fail in many different ways
+        return False
+
+
+def save_preview(out: Path, dataset: Dataset, seed: int) -> None:
+    """A row of random images for each x1, so that the minority is as rare as it is in training."""
+    if not holds_a_preview(out):
+        files.refuse_to_overwrite(out, ["train.png", "train.npz"])
+    train = dataset.train
+    rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
+    shown = train[rows[rank_within(train.x1[rows]) < SHOWN]]
+    cells = shown.images.new_zeros(dataset.layout.n1, SHOWN, *shown.images.shape[1:])
+    cells[shown.x1, rank_within(shown.x1)] = shown.images
+    out.mkdir(parents=True, exist_ok=True)
+    save_npz(out / "train.npz", train)
+    files.save_picture(out / "train.png", show.to_picture(make_grid(cells.flatten(0, 1), SHOWN)))
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path = Path("preview")  # default: preview/
+    data_dir: Path | None = None  # downloads and caches
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Count and picture a training set.")
-    add_arguments(parser)
-    parser.add_argument("--out", default="preview", type=Path, help="default: preview/")
-    args = parser.parse_args(argv)
-
-    dataset = from_settings(settled(vars(args)), args.data_dir)
+    given = vars(flags.parser_for(__doc__, Options, Choice).parse_args(argv))
+    where, which = flags.checked(given, Options, Choice)
+    options, choice = Options(**where), Choice(**which)
+    dataset = load(choice, options.data_dir)
     print(describe(dataset))
-    save_preview(args.out, dataset, args.seed)
-    print(f"Wrote train.png and train.npz in {args.out}")
+    save_preview(options.out, dataset, choice.seed)
+    print(f"Wrote train.png and train.npz in {options.out}")
 
-
-# Names that earlier releases had here still work.
-from beyond.released import forward  # noqa: E402
-
-forward("data", globals())
 
 if __name__ == "__main__":
     exit_on_error(main)

@@ -1,7 +1,7 @@
 """ProReGen-DM (section 4.4): a diffusion model that can draw the pairs it has hardly seen.
 
 Stage I learns the backbone, a U-Net conditioned on x1, from the majority. Stage II freezes it and
-learns a second U-Net, given its features and γ = x2 - m(x1), from the minority.
+learns a small residual beside each of its blocks, given γ = x2 - m(x1), from the minority.
 
     python ddpm.py --dataset cmnist --corr 0.99     # train, score and draw; repeat it to resume
     python ddpm.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
@@ -9,20 +9,21 @@ learns a second U-Net, given its features and γ = x2 - m(x1), from the minority
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
 """
 
-import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Adam
+from torch.optim import AdamW
 
 import data
 import metrics
-from data import InputError, Labels, Layout, Split
+from data import Labels, Layout, Split
+from metrics import II, Count, Guidance, Levels, Sampling, Weight
 
 # ------------------------------------------------------------------------------------------------
 # Settings
@@ -32,55 +33,31 @@ T = 1000  # noise levels, numbered from 0
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """All that decides a run's result. The defaults are the small preset, and our choice."""
+    """Each is a flag too. Those marked II are for stage II alone."""
 
     model: str = "ddpm"
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
     fold: Literal[1, 2, 4] = 2  # so many pixels a side become one, with their colours as channels
-    predict: Literal["y", "epsilon"] = "y"  # a departure: Eq. 8's ε needs far more steps
+    predict: Literal["y", "v", "epsilon"] = "y"  # a departure: Eq. 8's ε needs far more steps
     favour_middle: bool = True  # a departure: train most at the noise levels that settle shapes
-    warm_start: bool = True  # a departure: stage II starts from stage I's weights
-    inject: bool = True  # stage II is given stage I's features
-    steps1: int = 8000
-    steps2: int = 2000
+    steps1: Count = 8000
     batch1: int = 32
-    batch2: int = 32
     lr: float = 2e-3
-    lr_res: float = 2e-3
-    sample_steps: int = 16  # T is ancestral sampling, and fewer is DDIM
-    guidance: float = 1.0  # 1 is none
-    samples: int = 2000
-    features: str = "oracle"
-    save_every: int = 100  # steps
-    variant: str = "paper"  # or beyond/plus.py
+    steps2: II[Count] = 1000
+    batch2: II[int] = 16
+    lr_res: II[float] = 4e-3
+    weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
+    sample_steps: Sampling[Levels] = 12  # a departure, for time: the paper takes all 1000
+    guidance: Sampling[Guidance] = 1.5  # a departure: classifier-free, towards x1. 1 is none
+    inject: II[bool] = True  # an ablation: stage II is given the frozen blocks' features
 
 
+PAPER = Settings(preset="paper", width=80, fold=1, lr=5e-4, batch2=32)  # Tables 11 and 13
 PRESETS = {
     "demo": Settings(preset="demo", width=16, steps1=2000, steps2=600, samples=1000),
-    "small": Settings(),
-    "paper": Settings(  # Table 11's sizes, Table 13's batch and section 5's evaluation
-        preset="paper",
-        width=80,
-        fold=1,
-        steps1=30_000,
-        steps2=4000,
-        lr=5e-4,
-        lr_res=5e-4,
-        sample_steps=100,  # a departure: at T, sampling alone would take the grid two days
-        samples=25_000,
-        features="inception",
-        save_every=500,
-    ),
+    "small": Settings(samples=2000),
+    "paper": replace(PAPER, steps1=30_000, sample_steps=100, samples=25_000, features="inception"),
 }
-# Stage I does not depend on these, so they are free to differ in a run that borrows it.
-AFTER_STAGE1 = (
-    *metrics.AFTER_ANY_STAGE1,
-    "sample_steps",
-    "guidance",
-    "inject",
-    "warm_start",
-    "variant",
-)
 
 
 def preset(name: str, dataset: str) -> Settings:
@@ -147,12 +124,12 @@ class UNet(nn.Module):
     def __init__(self, layout: Layout, s: Settings, n_c: int) -> None:
         super().__init__()
         if s.width % 8:
-            raise InputError(f"width is {s.width}. Give a multiple of 8, for the group norms.")
+            raise data.InputError(f"width is {s.width}. Give a multiple of 8, for the group norms.")
         side, n_y = layout.size // s.fold, layout.channels * s.fold**2  # of the folded image
         n_e = 4 * s.width  # the embedding's length
         n = (side // 7).bit_length() - 1  # halvings, down to 7 or 8 pixels
         widths = [s.width] + [2 * s.width] * n
-        self.widths = [*widths, widths[-1]]  # of what descend returns
+        self.widths = [*widths, widths[-1], *widths]  # of each block
         self.register_buffer("frequencies", torch.logspace(-3, -1, 16), persistent=False)
         self.from_t, self.from_c = nn.Linear(32, n_e), nn.Linear(n_c, n_e, bias=False)
         self.embed = nn.Sequential(nn.SiLU(), nn.Linear(n_e, n_e), nn.SiLU())
@@ -164,31 +141,31 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(Block(width, n_e) for width in widths)
         self.down.append(Middle(widths[-1], side // 2**n, n_e))
         self.up = nn.ModuleList(Block(width, n_e) for width in widths)
+        self.gate = nn.Sequential(nn.Conv2d(s.width, s.fold**2, 1), nn.PixelShuffle(s.fold))
+        for weight in self.gate.parameters():
+            nn.init.zeros_(weight)
 
-    def embedding(self, t: Tensor, c: Tensor) -> Tensor:
+    def blocks(self) -> list[nn.Module]:
+        return [*self.down, *self.up]
+
+    def forward(self, y_t: Tensor, t: Tensor, c: Tensor, blocks: Sequence[Callable] = ()) -> Tensor:
+        """Stage II passes `blocks` of its own, which wrap these."""
+        blocks, skips = blocks or self.blocks(), []
+        down, up = blocks[: len(self.down)], blocks[len(self.down) :]
         angles = t[:, None] * self.get_buffer("frequencies")
-        return self.embed(self.from_t(torch.cat([angles.sin(), angles.cos()], 1)) + self.from_c(c))
-
-    def descend(self, y_t: Tensor, e: Tensor, injected: Sequence[Tensor] = ()) -> list[Tensor]:
-        """The features after each down block and after the middle block."""
-        h, features = self.first(y_t) + self.position, []
-        for i, block in enumerate(self.down):
-            h = block(h, e)
-            if injected:
-                h = h + injected[i]
-            features.append(h)
+        e = self.embed(self.from_t(torch.cat([angles.sin(), angles.cos()], 1)) + self.from_c(c))
+        h = self.first(y_t) + self.position
+        for i, block in enumerate(down):
+            skips.append(h := block(h, e))
             if i < len(self.halve):
                 h = self.halve[i](h)
-        return features
-
-    def forward(self, y_t: Tensor, t: Tensor, c: Tensor, injected: Sequence[Tensor] = ()) -> Tensor:
-        e = self.embedding(t, c)
-        *skips, h = self.descend(y_t, e, injected)
-        for i in reversed(range(len(self.up))):  # nothing is injected on the way up
+        for i in reversed(range(len(up))):
             if i < len(self.double_):
                 h = self.double_[i](h) + skips[i]
-            h = self.up[i](h, e)
-        return self.last(h).float()  # (B, C, H, W)
+            h = up[i](h, e)
+        # Ours: fine grain need not pass through every layer. Predicting v has such a skip too, but
+        # one that cannot close, and leaves a haze on a plain ground.
+        return (self.last(h) + self.gate(h) * y_t).float()  # (B, C, H, W)
 
 
 class Backbone(nn.Module):
@@ -196,41 +173,66 @@ class Backbone(nn.Module):
 
     def __init__(self, layout: Layout, s: Settings, c: Condition, n_c: int) -> None:
         super().__init__()
-        self.net, self.lr = UNet(layout, s, n_c), s.lr
-        self.layout, self.s, self.c = layout, s, c
+        self.layout, self.s, self.c, self.net = layout, s, c, UNet(layout, s, n_c)
 
-    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
-        """ε or y. Where keep (B, 1) is false the labels are hidden, which guidance needs."""
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
+        """Where keep is 0 the labels are hidden, which guidance needs."""
         return self.net(y_t, t, self.c(x) * keep)
-
-    def features(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> list[Tensor]:
-        return self.net.descend(y_t, self.net.embedding(t, self.c(x) * keep))
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
 
 
 # ------------------------------------------------------------------------------------------------
-# Stage II networks
+# Stage II networks. Departure: the paper has a second U-Net, which is given the first one's
+# features. That learns a few hundred images by heart, so here the first one does the denoising.
 
 
-class Residual(nn.Module):
-    """A U-Net of the backbone's design, and a 1×1 convolution for each feature that it is given."""
+class Adapter(nn.Module):
+    """A small residual on one frozen block's features. It is zero at first, and wherever c is."""
 
-    def __init__(self, layout: Layout, s: Settings) -> None:
+    def __init__(self, width: int, n_e: int, n_c: int, inject: bool, hidden: int = 16) -> None:
         super().__init__()
-        self.net, self.lr = UNet(layout, s, layout.n2 + layout.n_extra), s.lr_res
-        self.injections = nn.ModuleList(nn.Conv2d(w, w, 1) for w in self.net.widths if s.inject)
-        for weight in self.injections.parameters():
-            nn.init.zeros_(weight)  # ours, after ControlNet: at first they disturb nothing
+        self.inject, self.sizes = inject, [n_e, width, width]
+        self.steer, self.film = (
+            nn.Linear(n_c, sum(self.sizes), False),
+            nn.Linear(n_c, 2 * hidden, False),
+        )
+        self.read, self.write = (
+            nn.Conv2d(width, hidden, 3, 1, 1),
+            nn.Conv2d(hidden, width, 1, bias=False),
+        )
+        nn.init.zeros_(self.steer.weight)
+        nn.init.zeros_(self.write.weight)
 
-    def forward(self, y_t: Tensor, t: Tensor, gamma: Tensor, features: list[Tensor]) -> Tensor:
-        injected = [conv(h) for conv, h in zip(self.injections, features, strict=True)]
-        return self.net(y_t, t, gamma, injected)
+    def forward(self, block: nn.Module, c: Tensor, h: Tensor, e: Tensor) -> Tensor:
+        to_e, scale, shift = self.steer(c).split(self.sizes, dim=1)
+        features = block(h, e + to_e)
+        h = features if self.inject else features.where(~c.any(dim=1)[:, None, None, None], h)
+        h = h * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
+        scale, shift = self.film(c)[:, :, None, None].chunk(2, dim=1)
+        return h + self.write(F.silu(self.read(h) * scale + shift))
+
+
+class Tint(nn.Module):
+    """A linear change of each pixel, in which all pairs share what each x2 teaches."""
+
+    def __init__(self, layout: Layout, width: int = 12) -> None:
+        super().__init__()
+        self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
+        self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
+        self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
+        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
+        nn.init.zeros_(self.write.weight)
+
+    def forward(self, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        gain = (1 + 4 * old @ self.A) * (1 + 4 * new @ self.B) * new.any(dim=1, keepdim=True)
+        mixed = self.write(self.read(y + 1) * gain[:, :, None, None])
+        return mixed + (y + 1) * (4 * old @ self.U)[:, :, None, None]
 
 
 class ProReGen(nn.Module):
-    """The backbone and the U-Net that reads it. It is used as the backbone is."""
+    """The backbone with an adapter on each block, and a tint. It is used as the backbone is."""
 
     m: Tensor
 
@@ -239,35 +241,28 @@ class ProReGen(nn.Module):
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        self.res = Residual(layout, s)
+        n_c = 2 * layout.n2 + layout.n_extra
+        adapters = [Adapter(width, 4 * s.width, n_c, s.inject) for width in self.mjr.net.widths]
+        self.res = nn.ModuleList([*adapters, Tint(layout)])
 
-    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
         """Departure: stage I sees y_t itself. The paper's "majority version" is not in the data."""
-        features = self.mjr.features(y_t, t, x, keep) if self.s.inject else []
-        gamma = torch.cat([residual(self.m, x), x.extra], dim=1)  # m cannot predict end points
-        return self.res(y_t, t, gamma * keep, features)
+        (*adapters, tint), gamma = self.res, residual(self.m, x)  # at γ = 0, they add nothing
+        old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
+        ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's, which m cannot predict
+        c = torch.cat([new, old, ends], dim=1)
+        pairs = zip(adapters, self.mjr.net.blocks(), strict=True)
+        out = self.mjr.net(
+            y_t, t, self.mjr.c(x) * keep, [partial(a, block, c) for a, block in pairs]
+        )
+        return out + tint(out, old, new)
 
     def sample(self, x: Labels) -> Tensor:
-        is_rare = residual(self.m, x).any(dim=1)  # where γ = 0, stage I stands alone
-        parts = (self.mjr, data.rows_of(~is_rare)), (self, data.rows_of(is_rare))
-
-        def predict(y_t: Tensor, t: Tensor, x: Labels, keep: Tensor) -> Tensor:
-            out = torch.empty_like(y_t)
-            for net, rows in parts:
-                if len(rows):
-                    out[rows] = net.predict(y_t[rows], t, x[rows], keep[rows])
-            return out
-
-        return reverse_process(predict, x, self.layout, self.s)
-
-    def copy_backbone(self) -> None:
-        """All but the layer that reads the condition, since γ is not x1."""
-        own = {"from_c.weight": self.res.net.from_c.weight}
-        self.res.net.load_state_dict(self.mjr.net.state_dict() | own)
+        return reverse_process(self.predict, x, self.layout, self.s)
 
 
 # ------------------------------------------------------------------------------------------------
-# Losses: the same in both stages, which differ only in their wiring
+# The loss: the same in both stages, which differ only in their wiring
 
 
 def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -277,40 +272,63 @@ def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
     return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
 
-def forward_process(y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 7's y_t, and the ε that went into it."""
+def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Tensor:
+    y = data.to_float(x.images)
+    keep = torch.rand(len(y), 1, device=y.device) >= 0.1  # ours: guidance needs some without x1
+    u = torch.rand(len(y), device=y.device)
+    if s.favour_middle:
+        u = (1.2 * torch.randn_like(u) - 0.4).sigmoid()
+    t = (T * u).long().clamp(max=T - 1)
     (signal, noise), epsilon = signal_and_noise(t), torch.randn_like(y)
-    return signal * y + noise * epsilon, epsilon
+    y_t = signal * y + noise * epsilon  # Eq. 7
+    target = {"y": y, "v": signal * epsilon - noise * y, "epsilon": epsilon}[s.predict]
+    with metrics.half_precision(y.device):
+        error = (predict(y_t, t, x, keep) - target).square()  # Eq. 8
+    # An error in y is `noise` times that in v. Weighing it as v's keeps detail in play.
+    return (error / noise.square().clamp(min=0.05) if s.predict == "y" else error).mean()
+
+
+# ------------------------------------------------------------------------------------------------
+# Sampling
 
 
 def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
-    """The y that a network's output stands for. From ε, that is Eq. 7 solved for y."""
+    """The y that a network's output stands for: Eq. 7, solved for y."""
     signal, noise = signal_and_noise(t)
-    return (y_t - noise * out) / signal if s.predict == "epsilon" else out
+    if s.predict == "epsilon":  # which magnifies its errors 150 times at the top level
+        return ((y_t - noise * out) / signal).clamp(-1, 1)
+    return signal * y_t - noise * out if s.predict == "v" else out
 
 
-def denoising_loss(model: Backbone | ProReGen, batch: Split, s: Settings) -> Tensor:
-    """Eq. 8. Ours: one image in ten has its labels hidden, so that any run can be guided."""
-    y = data.to_float(batch.images)
-    u = torch.rand(len(y), device=y.device)
-    if s.favour_middle:
-        u = (torch.randn_like(u) - 0.6).sigmoid()
-    t = (T * u).long()
-    y_t, epsilon = forward_process(y, t)
-    out = model.predict(y_t, t, batch, keep=torch.rand(len(y), 1, device=y.device) >= 0.1)
-    if s.predict == "epsilon":
-        return F.mse_loss(out, epsilon)
-    # Errors in y shrink with the noise. Scaling them back up, within a limit, keeps detail in play.
-    _, noise = signal_and_noise(t)
-    return ((out - y).square() / noise.square().clamp(min=0.2)).mean()
+def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Settings) -> Tensor:
+    """Ho et al. (2020): from each level, draw a lower one, given y_t and the best guess at y."""
+
+    def denoise(y_t: Tensor, t: Tensor) -> Tensor:
+        with metrics.half_precision(y_t.device):
+            out = net(y_t, t, x)
+            if s.guidance != 1:  # go further in the direction in which the labels move it
+                out = torch.lerp(net(y_t, t, x, keep=0), out, s.guidance)
+        return clean_image(out, y_t, t, s)
+
+    y_t = torch.randn(len(x), layout.channels, layout.size, layout.size, device=x.x1.device)
+    i = torch.arange(s.sample_steps, 0, -1, device=y_t.device)[:, None]
+    levels = ((T - 1) * i**2 // s.sample_steps**2).maximum(i - 1)  # ours: shorter steps towards 0
+    for t, below in pairwise(levels):
+        (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
+        alpha = (signal / signal_b).square()
+        mean = signal_b * (1 - alpha) * denoise(y_t, t) + alpha.sqrt() * noise_b.square() * y_t
+        y_t = mean / noise.square() + (1 - alpha).sqrt() * noise_b / noise * torch.randn_like(y_t)
+    return denoise(y_t, levels[-1]).clamp(-1, 1)
 
 
 # ------------------------------------------------------------------------------------------------
 # Training
 
+Draw = Callable[[int], Split]  # a batch of so many images
 
-def adam(net: nn.Module) -> Adam:
-    return Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
+
+def adam(net: nn.Module, weight_decay: float = 0.0) -> AdamW:
+    return AdamW(net.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
 
 
 def schedule(i: int, steps: int) -> float:
@@ -319,118 +337,52 @@ def schedule(i: int, steps: int) -> float:
     return min(warming, 1.0, falling)
 
 
-def step(
-    model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
-) -> dict[str, Tensor]:
-    with metrics.half_precision(batch.x1.device):
-        loss = denoising_loss(model, batch, s)
+def descend(optimiser: AdamW, loss: Tensor, lr: float) -> None:
     optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
-    return {"loss": loss}
 
 
-def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metrics.Notebook) -> None:
-    """Section 4.1. run.steps counts like range, and also seeds, saves and resumes."""
-    is_majority = model.layout.is_majority(images)
-    majority = images[is_majority].to(run.device)
-    minority = images[~is_majority].to(run.device)
-    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
-    learn = run.compiled(step)  # the same function, but faster with --compile
+def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
+    """Stage I: an ordinary conditional diffusion model. The baselines call this too."""
+    optimiser = adam(mjr)
 
-    # Stage I: an ordinary conditional diffusion model, on the majority
-    optimiser = adam(model.mjr)
-    for i in run.steps("I", s.steps1, optimiser):
-        batch, lr = majority.draw(s.batch1), s.lr * schedule(i, s.steps1)
-        run.log(learn(model.mjr, batch, optimiser, lr, s))
+    @run.compiled  # one graph on a GPU
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        loss = denoising_loss(mjr.predict, x, s)
+        descend(optimiser, loss, lr)
+        return {"loss": loss}
 
-    # Stage II: freeze it, and learn what γ changes from the minority
-    model.mjr.eval().requires_grad_(False)
-    optimiser = adam(model.res)
+    for i in run.steps("I", steps, optimiser):  # as range, but it seeds, saves and resumes
+        run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
+
+
+def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> None:
+    """Stage II: the same loss, on the minority, through the adapters on the frozen backbone."""
+    optimiser = adam(model.res, s.weight_decay)
+
+    @run.compiled
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        loss = denoising_loss(model.predict, x, s)
+        descend(optimiser, loss, lr)
+        return {"loss": loss}
+
     for i in run.steps("II", s.steps2, optimiser):
-        if i == 0 and s.warm_start:
-            model.copy_backbone()
-        batch, lr = minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)
-        run.log(learn(model, batch, optimiser, lr, s))
+        run.log(step(draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
 
 
-# ------------------------------------------------------------------------------------------------
-# Sampling
-
-Denoiser = Callable[[Tensor, Tensor], Tensor]  # y_t and t to the best guess at the clean image
-
-
-def ancestral(denoise: Denoiser, y_t: Tensor) -> Tensor:
-    """Ho et al. (2020): from each level, draw the one below given y_t and the guess at y."""
-    levels = torch.arange(T, device=y_t.device).flip(0)[:, None]
-    for t, below in pairwise(levels):
-        (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
-        alpha = (signal / signal_b).square()
-        mean = signal_b * (1 - alpha) * denoise(y_t, t) + alpha.sqrt() * noise_b.square() * y_t
-        y_t = mean / noise.square() + (1 - alpha).sqrt() * noise_b / noise * torch.randn_like(y_t)
-    return denoise(y_t, levels[-1])
+def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+    """Section 4.1: the whole method."""
+    is_majority = model.layout.is_majority(images)
+    majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
+    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
+    train_backbone(model.mjr, majority.draw, s.steps1, s, run)
+    model.mjr.eval().requires_grad_(False)
+    train_heads(model, minority.draw, s, run)
 
 
-def ddim(denoise: Denoiser, y_t: Tensor, steps: int) -> Tensor:
-    """Song et al. (2021): long steps with no fresh noise. Ours: they shorten towards t = 0."""
-    u = torch.linspace(1, 1 / steps, steps, device=y_t.device)[:, None]
-    levels = ((T - 1) * u**2).long()
-    for t, below in pairwise(levels):
-        (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
-        y = denoise(y_t, t)
-        y_t = signal_b * y + noise_b * (y_t - signal * y) / noise
-    return denoise(y_t, levels[-1])
-
-
-def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Settings) -> Tensor:
-    keep = torch.ones(len(x), 1, dtype=torch.bool, device=x.x1.device)
-
-    def denoise(y_t: Tensor, t: Tensor) -> Tensor:
-        with metrics.half_precision(keep.device):
-            out = net(y_t, t, x, keep)
-            if s.guidance != 1:  # go further in the direction in which the labels move it
-                out = torch.lerp(net(y_t, t, x, ~keep), out, s.guidance)
-        return clean_image(out, y_t, t, s).clamp(-1, 1)
-
-    y_T = torch.randn(len(x), layout.channels, layout.size, layout.size, device=keep.device)
-    return ancestral(denoise, y_T) if s.sample_steps == T else ddim(denoise, y_T, s.sample_steps)
-
-
-# ------------------------------------------------------------------------------------------------
-# Command line
-
-
-def flags() -> argparse.ArgumentParser:
-    parser = metrics.command_line("Train ProReGen-DM, or sample from it.")
-    metrics.add_diffusion_arguments(parser, T)
-    add = parser.add_argument
-    add("--variant", choices=("paper", "plus"), help="plus is our own stage II")
-    add("--no-inject", dest="inject", action="store_const", const=False, help="an ablation of ours")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    command = metrics.read_command(flags(), argv, preset, AFTER_STAGE1)
-    s = command.settings
-    if s.variant == "plus":  # this is told in beyond/
-        from beyond import variants
-
-        return variants.main("ddpm", argv)
-    if command.sample:
-        return metrics.write_samples(command, ProReGen(command.layout, s))
-    dataset = command.load_dataset()
-    torch.manual_seed(s.seed)
-    model = ProReGen(dataset.layout, s)
-    with metrics.Run(command, dataset, model) as run:
-        train_in_two_stages(model, dataset.train, s, run)
-        run.score()
-
-
-# Names that earlier releases had here still work.
-from beyond.released import forward  # noqa: E402
-
-forward("ddpm", globals())
+SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores
 
 if __name__ == "__main__":
-    metrics.exit_on_error(main)
+    metrics.exit_on_error(SCRIPT.main)

@@ -3,7 +3,7 @@
 # bash run_all.sh test    run the tests; further arguments go to pytest
 # bash run_all.sh check   is this machine ready for the grid, and how long will it take?
 # bash run_all.sh         check, then run the grid; a rerun skips finished runs and resumes the rest
-# bash run_all.sh list    print its commands, one a line. `list 1` to `list 3` print one wave each.
+# bash run_all.sh list    print its commands, one a line. `list 1` and `list 2` print one wave each.
 #
 # These narrow the grid:  DATASET="cmnist ccifar"  FAMILY=gan  SEEDS="0 1"  PRESET=small
 # JOBS=4 runs four at once. PYTHON names the python that makes .venv, and OWN_PYTHON one that has
@@ -18,78 +18,76 @@ python=${OWN_PYTHON:-$python}
 export MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1000000000
 
 five="0.95 0.98 0.99 0.995 balanced"
+usual="ours published naive reweight"
 
 the_papers() {
-  #   dataset   family strengths           what runs at each
-  row cmnist    vae    "$five"             paper naive reweight chvae           # Figure 2
-  row cmnist    gan    "$five"             paper naive reweight
-  row cmnist    ddpm   "$five"             paper naive reweight
-  row cmnist    gan    0.95                fid single-stage heads swap          # Tables 1, 12, 14
-  row mnistcorr vae    "$five"             paper naive reweight chvae           # Figure 3
-  row mnistcorr gan    "$five"             paper naive reweight causalgan
-  row ccifar    gan    "0.7 0.8 balanced"  paper naive reweight                 # Figure 4
-  row ccifar    ddpm   "0.9 0.99 balanced" paper naive reweight
-  row celeba    ddpm   "natural 0.99"      paper naive reweight                 # Figure 5
+  #   dataset   family strengths                what runs at each
+  row cmnist    vae    "$five"                  $usual chvae                  # Figure 2
+  row cmnist    gan    "$five"                  $usual
+  row cmnist    ddpm   "$five"                  $usual
+  row cmnist    gan    0.95                     fid single-stage heads swap   # Tables 1, 12, 14
+  row mnistcorr vae    "$five"                  $usual chvae                  # Figure 3
+  row mnistcorr gan    "$five"                  $usual causalgan
+  row ccifar    gan    "0.7 0.8 0.99 balanced"  $usual                        # Figure 4
+  row ccifar    ddpm   "0.9 0.99 balanced"      $usual
+  row celeba    gan    "natural 0.99"           $usual
+  row celeba    ddpm   "natural 0.99"           $usual                        # Figures 5 and 19
 }
 
 our_own() {
-  row cmnist    gan    "$five"             plus
-  row cmnist    ddpm   "$five"             plus
-  row cmnist    gan    0.95                swap-plus
-  row cmnist    vae    0.99                softer rejudge
-  row cmnist    gan    0.99                softer rejudge unseen
-  row cmnist    gan    0.995               longer downstream
-  row cmnist    ddpm   0.99                softer rejudge no-inject fresh guidance
-  row cmnist    edit   0.995               edit
-  row mnistcorr gan    "$five"             plus
-  row mnistcorr edit   0.99                edit
-  row ccifar    gan    "0.7 0.8 balanced"  plus
-  row ccifar    edit   "0.8 0.99"          edit
+  for family in vae gan ddpm; do                # against the number of minority images
+    row cmnist  $family "0.95 0.99 0.995"       softer rejudge
+    row cmnist  $family "0.999 0.9996"          $usual softer rejudge
+    row cmnist  $family 0.99                    departures
+  done
+  row cmnist    gan    0.995                    downstream
+  row cmnist    edit   0.995                    edit
+  row mnistcorr edit   0.99                     edit
+  row ccifar    edit   "0.8 0.99"               edit
 }
 
 # The commands for one name in the grid. Each starts with its wave, and needs only earlier waves.
+# A run's folder depends on the code, so a later command asks for it with --where.
 commands() {
-  local name=$1 dataset=$2 family=$3 corr=$4 seed=$5
+  local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag
   local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed$compile"
   local python=$quoted_python
-  local folder=$family-$dataset-$corr-$preset-seed$seed
-  local ours="$python $family.py $flags" run=runs/proregen-$folder
-  local baseline="$python baselines.py --method"
+  local ours="$python $family.py $flags" baseline="$python baselines.py --method"
+  local published="$python -m beyond.published --model $family $flags"
+  local on_ours="--stage1 \"\$($ours --where)\"" of_ours="2 run=\$($ours --where); test -f \$run"
   case $name in
-    paper) echo "1 $ours" ;;
+    ours) echo "1 $ours" ;;
+    published) # its diffusion predicts ε, and so needs a stage I of its own
+      [[ $family == ddpm ]] && echo "1 $published" || echo "2 $published $on_ours" ;;
     naive | reweight) echo "1 $baseline $name --model $family $flags" ;;
-    causalgan) echo "1 $baseline $name ${flags% --compile}" ;;
+    softer) echo "1 $baseline reweight --model $family $flags --evenness 0.5" ;;
+    causalgan) echo "1 $baseline $name $flags" ;;
     chvae) # before its fine-tuning, and after it
-      echo "1 $baseline $name ${flags% --compile} --steps2 0"
-      echo "2 $baseline $name ${flags% --compile} --stage1 runs/chvae-$folder-steps2=0" ;;
-    plus) echo "2 $ours --variant plus --stage1 $run" ;;
-    fid) # the paper preset has it already
-      [[ $preset == paper ]] ||
-        echo "2 test -f $run/results-inception.json || $python metrics.py $run --features inception" ;;
-    single-stage) # in both of its readings
-      echo "1 $ours --single-stage"
-      echo "1 ${ours% --compile} --single-stage --set plain=true" ;;
-    softer) echo "1 $baseline reweight --model $family $flags --set evenness=0.5" ;;
-    rejudge) echo "2 test -f $run/second-oracle.json || $python -m tools.rejudge $run" ;;
+      echo "1 $baseline $name $flags --steps2 0"
+      echo "2 $baseline $name $flags --stage1 \"\$($baseline $name $flags --steps2 0 --where)\"" ;;
+    single-stage) echo "1 $published --single-stage" ;;
     heads)
       for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
-        echo "2 $ours $flag --stage1 $run"
+        echo "2 $ours $flag $on_ours"
+        echo "2 $published $flag $on_ours"
       done ;;
-    swap) # and without the two choices of ours that take x2 for a colour
+    swap)
       echo "1 $ours --swap"
-      echo "2 $ours --swap --set keep=0 tint=0 --stage1 $run-swap=True" ;;
-    swap-plus) echo "2 $ours --swap --variant plus --stage1 $run-swap=True" ;;
+      echo "2 $published --swap --stage1 \"\$($ours --swap --where)\"" ;;
+    departures) # each of those that a flag takes out
+      case $family in
+        vae) echo "2 $ours --spread 1 $on_ours" ;;
+        gan) for flag in "--r1 0" "--spread 1"; do echo "2 $ours $flag $on_ours"; done ;;
+        ddpm)
+          for flag in --no-inject "--sample-steps 100"; do echo "2 $ours $flag $on_ours"; done
+          for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
+      esac ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
-    unseen) echo "1 $ours --unseen 0.3 --variant plus" ;;
-    longer) echo "2 $ours --variant plus --steps2 4500 --stage1 $run" ;;
-    downstream)
-      run+=-variant=plus
-      echo "3 test -f $run/downstream.json || $python -m tools.downstream $run" ;;
-    no-inject) echo "2 $ours --no-inject --stage1 $run" ;;
-    fresh) # a new second U-Net, as the paper has it, with and without stage I's features
-      echo "2 $ours --set warm_start=false --stage1 $run"
-      echo "2 $ours --set warm_start=false --no-inject --stage1 $run" ;;
-    guidance) echo "2 $baseline naive --model ddpm $flags --guidance 2 --stage1 runs/naive-$folder" ;;
+    fid) # the paper preset has it already
+      [[ $preset == paper ]] ||
+        echo "$of_ours/results-inception.json || $python metrics.py \$run --features inception" ;;
+    rejudge) echo "$of_ours/second-oracle.json || $python -m tools.rejudge \$run" ;;
+    downstream) echo "$of_ours/downstream.json || $python -m tools.downstream \$run" ;;
   esac
 }
 
@@ -110,7 +108,7 @@ each_part() {
   done; done
 }
 
-# The current part's commands of wave $1, or of all three in order.
+# The current part's commands of wave $1, or of both in order.
 part() {
   $list | sort -s -k1,1 | sed -n "s/^${1:-.} //p"
 }
@@ -128,7 +126,7 @@ fail() {
 set_up() {
   if [[ ${OWN_PYTHON:-} ]]; then
     "$python" -c 'import torch, torchvision, scipy, matplotlib' ||
-      fail "$python lacks a package. Run: $python -m pip install --editable '.[test,report]'"
+      fail "$python lacks a package. Run: $python -m pip install '.[test,report]'"
     return
   fi
   cmp -s pyproject.toml .venv/installed.toml && return
@@ -137,7 +135,7 @@ set_up() {
     fail "$base is not Python 3.10 or later. Name one that is, as in PYTHON=python3.12."
   echo "Installing PyTorch and the rest into .venv, once. It takes a few minutes."
   "$base" -m venv .venv || fail "$base could not make .venv. On Debian, install python3-venv."
-  $python -m pip install --quiet --editable '.[test,report]' ||
+  $python -m pip install --quiet '.[test,report]' ||
     fail "the install failed. Check the network and the free disk space, and repeat the command."
   cp pyproject.toml .venv/installed.toml
 }
@@ -167,7 +165,7 @@ read_choices() {
 
 skip_missing_celeba() {
   local celeba=${PROREGEN_DATA:-$HOME/.cache/proregen}/celeba
-  if [[ ${datasets[*]} == *celeba* && ${families[*]} == *ddpm* && ! -d ${celeba/#\~/$HOME} ]]; then
+  if [[ ${datasets[*]} == *celeba* && ! -d ${celeba/#\~/$HOME} ]]; then
     skipped="Skipped CelebA: $celeba is missing. See docs/datasets.md."
     datasets=("${datasets[@]/celeba/}") && echo "$skipped"
   fi
@@ -176,8 +174,9 @@ skip_missing_celeba() {
 # A failed capture can spoil its process, so it is tried in one of its own.
 check() {
   if "$python" -m tools.check --preset "$preset" --capture >/dev/null 2>&1; then
-    compile=" --compile" && echo "Captured steps match eager ones, so the grid uses --compile."
+    echo "Captured steps match eager ones."
   else
+    compile=" --no-compile"
     echo "The grid takes eager steps. For the reason, run: $python -m tools.check --capture"
   fi
   experiments | "$python" -m tools.check --preset "$preset"
@@ -186,7 +185,7 @@ check() {
 run_part() {
   local wave lines
   [[ $(part) ]] || return 0
-  for wave in 1 2 3; do
+  for wave in 1 2; do
     lines=$(part $wave)
     [[ -z $lines ]] || tr '\n' '\0' <<<"$lines" |
       xargs -0 -n1 -P "$JOBS" bash -c 'echo "+ $2"; bash -c "$2" || echo "$2" >>"$1"' - "$failed"
@@ -220,16 +219,18 @@ preset="" compile="" skipped="" quoted_python=$(printf %q "$python")
 case ${1:-all} in
   demo)
     set_up
-    "$python" gan.py --preset demo --corr 0.95
-    "$python" baselines.py --method naive --model gan --preset demo --corr 0.95
-    "$python" -m tools.compare runs/{naive,proregen}-gan-cmnist-0.95-demo-seed0 --out runs/demo.png
+    ours=("$python" gan.py --preset demo --corr 0.95)
+    naive=("$python" baselines.py --method naive --model gan --preset demo --corr 0.95)
+    "${ours[@]}"
+    "${naive[@]}"
+    "$python" -m tools.compare "$("${naive[@]}" --where)" "$("${ours[@]}" --where)" --out runs/demo.png
     ;;
   test)
     set_up
     shift && "$python" -m pytest ${1+"$@"}
     ;;
   list)
-    [[ ${2:-} =~ ^[123]?$ ]] || fail "there is no wave $2. Use 1, 2 or 3, or none for all."
+    [[ ${2:-} =~ ^[123]?$ ]] || fail "there is no wave $2. Use 1 or 2, or none for all."
     read_choices >&2 # so that standard output holds nothing but commands
     experiments "${2:-}"
     ;;

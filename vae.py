@@ -9,13 +9,10 @@ learns two small heads, conditioned on γ = x2 - m(x1), from the minority.
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
 """
 
-import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
-from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +22,7 @@ from torch.optim import Adam
 import data
 import metrics
 from data import Labels, Layout, Split
+from metrics import II, Count, Sampling, Weight
 
 # ------------------------------------------------------------------------------------------------
 # Settings
@@ -32,77 +30,34 @@ from data import Labels, Layout, Split
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """All that decides a run's result. These are the plain choices, and PRESETS has ours."""
+    """Each is a flag too. Those marked II are for stage II alone."""
 
     model: str = "vae"
     latent: int = 16  # length of z
     width: int = 32  # channels of the layer next to the image; they double with each step away
     hidden: int = 256  # of the encoder's fully connected layer
-    beta: float = 1.0  # the weight of the KL term in Eq. 3
-    head: Literal[7, 8, 10] = 7  # the table in appendix D that the heads follow
-    steps1: int = 6000
-    steps2: int = 1500
-    batch1: int = 64
-    batch2: int = 16
+    two_colours: bool = True  # G draws a figure on a plain ground, as a mask between two colours
+    beta: Weight = 0.02  # the weight of the KL term in Eq. 3
+    steps1: Count = 6000
+    batch1: int = 32
     lr: float = 2e-3
-    lr_res: float = 2e-3  # both heads
-    samples: int = 10_000
-    features: str = "oracle"
-    save_every: int = 100  # steps
-    additive: bool = False  # the head's output is added to the backbone's image
-    # Our recipe, which the presets turn on:
-    spread: float = 1.0  # a departure: samples draw z this much nearer to the prior's centre
-    two_colours: bool = False  # G draws a figure on a plain ground, as a mask between two colours
-    padding: Literal["zeros", "replicate"] = "zeros"  # in G_res: zeros leave lines on the edges
-    log_error: bool = False  # a departure: Eq. 3 has the logarithm of each image's error
+    steps2: II[Count] = 1500
+    batch2: II[int] = 16
+    lr_res: II[float] = 3e-3  # both heads
+    spread: Sampling[float] = 0.9  # a departure: the prior's outskirts are learnt last
+    additive: II[bool] = True  # appendix F's ablation: a head adds to the image that it is given
 
 
-SMALL = Settings(
-    log_error=True,
-    beta=0.0375,  # against a logarithm: as 0.3 would be, against a usual error of 8
-    spread=0.8,
-    steps1=4000,
-    steps2=3000,
-    batch2=8,
-    lr_res=3e-3,
-    additive=True,
-    two_colours=True,
-    padding="replicate",
-)
+PAPER = Settings(preset="paper", width=128, hidden=600, lr=5e-4, batch2=32)  # Tables 11 and 13
 PRESETS = {
-    "demo": replace(SMALL, preset="demo", width=16, steps1=1500, steps2=1000, samples=2000),
-    "small": SMALL,
-    "paper": replace(  # Table 11's sizes, Table 13's batch and section 5's evaluation
-        SMALL,
-        preset="paper",
-        width=128,
-        hidden=600,
-        steps1=3000,
-        steps2=1000,
-        batch1=32,
-        batch2=32,
-        lr=5e-4,
-        samples=25_000,
-        features="inception",
-        save_every=500,
-    ),
+    "demo": Settings(preset="demo", width=16, steps1=1500, steps2=600, samples=2000),
+    "small": Settings(),
+    "paper": replace(PAPER, steps1=15_000, samples=25_000, features="inception"),
 }
-RECIPE = ("additive", "log_error", "beta", "spread", "two_colours", "padding")
-# Stage I does not depend on these, so they are free to differ in a run that borrows it.
-AFTER_STAGE1 = (*metrics.AFTER_ANY_STAGE1, "head", "additive", "padding", "spread")
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """PRESETS is for Colored-MNIST. Other sets get the plain choices, and appendix D's heads."""
-    if dataset == "cmnist":
-        return PRESETS[name]
-    head: Any = {"mnistcorr": 8, "ccifar": 10, "celeba": 10}.get(dataset, 7)
-    s = replace(PRESETS[name], **{key: getattr(Settings, key) for key in RECIPE})
-    if name == "small":  # the larger heads cost a CPU several times as much
-        s = Settings(steps2=1500 if head == 7 else 750)
-    elif name == "paper":  # the plain choices take longer
-        s = replace(s, steps1=15_000, steps2=3000)
-    return replace(s, head=head, additive=dataset == "mnistcorr")  # as the paper has it on digits
+    return replace(PRESETS[name], two_colours=dataset == "cmnist")
 
 
 # ------------------------------------------------------------------------------------------------
@@ -178,20 +133,13 @@ class Encoder(nn.Module):
         return self.posterior(h)  # (B, 2 latent): μ, then log σ²
 
 
-class VAE(nn.Module):
-    """Two networks that train together: E on the way to z, and G on the way back."""
-
-    def __init__(self, G: nn.Module, E: nn.Module, lr: float) -> None:
-        super().__init__()
-        self.G, self.E, self.lr = G, E, lr
-
-
-class Backbone(VAE):
+class Backbone(nn.Module):
     """An ordinary conditional VAE. ProReGen gives it x1 as c, and the baselines give it x2 too."""
 
     def __init__(self, layout: Layout, s: Settings, c: Condition, n_c: int) -> None:
-        super().__init__(Decoder(layout, s, n_c), Encoder(layout, s, n_c), s.lr)
-        self.c, self.latent, self.spread = c, s.latent, s.spread
+        super().__init__()
+        self.G, self.E = Decoder(layout, s, n_c), Encoder(layout, s, n_c)
+        self.s, self.c = s, c
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
         return self.G(z, self.c(x))
@@ -201,60 +149,53 @@ class Backbone(VAE):
 
     def sample(self, x: Labels) -> Tensor:
         """From the prior: no image is encoded to make a sample."""
-        z = torch.randn(len(x), self.latent, device=x.x1.device)
-        return self.decode(self.spread * z, x)
+        z = torch.randn(len(x), self.s.latent, device=x.x1.device)
+        return self.decode(self.s.spread * z, x)
 
 
 # ------------------------------------------------------------------------------------------------
-# Stage II networks
+# Stage II networks. Departure: in Tables 7 to 10, γ is a few more channels of the input. Here it
+# scales the channels, so that all pairs share what each x2 teaches.
 
 
-def head_block(
-    conv: Callable[..., nn.Module], c_in: int, c_out: int, table: int, is_first: bool
-) -> nn.Sequential:
-    block = nn.Sequential(conv(c_in, c_out))
-    if table != 8:
-        block.extend([nn.GroupNorm(8, c_out), nn.ReLU()])
-    if table == 8 and not is_first:
-        block.extend([nn.ReLU(), conv(c_out, c_out)])
-    if table == 10:
-        block.extend([conv(c_out, c_out), nn.GroupNorm(8, c_out)])
-    return block
+def within_range(y: Tensor) -> Tensor:
+    """Ours: a clamp that lets a fifth of the excess through, so that a pixel can come back."""
+    return torch.lerp(y.clamp(-1, 1), y, 0.2)
+
+
+def gain(c: Tensor, W: Tensor) -> Tensor:
+    return 1 + 4 * (c @ W)[:, :, None, None]  # (B, width, 1, 1). The 4 makes W learn faster.
 
 
 class Head(nn.Module):
-    """Tables 7, 8 and 10: an image and γ in, an image of the same size out."""
+    """It takes one x2 out of an image, and puts another in. At first it changes nothing.
 
-    def __init__(
-        self, layout: Layout, table: int, widths: tuple[int, ...], padding: Any = "zeros"
-    ) -> None:
+    With no biases, and black as zero, black stays black.
+    """
+
+    def __init__(self, layout: Layout, s: Settings, width: int = 24) -> None:
         super().__init__()
-        self.layout, self.table = layout, table
-        self.blocks, self.skips = nn.ModuleList(), nn.ModuleList()
-        conv = partial(nn.Conv2d, kernel_size=3, padding=1, padding_mode=padding)
-        for i, (c_in, c_out) in enumerate(pairwise([layout.channels, *widths])):
-            if table == 10:  # residual blocks, each of which is given γ and x1
-                self.blocks.append(
-                    head_block(conv, c_in + layout.n2 + layout.n1, c_out, table, i == 0)
-                )
-                self.skips.append(nn.Conv2d(c_in, c_out, 1))
-            else:  # a chain, whose first block is given γ
-                n_c = layout.n2 if i == 0 else 0
-                self.blocks.append(head_block(conv, c_in + n_c, c_out, table, i == 0))
-        self.last = conv(widths[-1], layout.channels)
+        self.layout, self.additive, side = layout, s.additive, layout.size // 4
+        self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
+        self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
+        self.ink = nn.Parameter(torch.randn(layout.n_extra // 2, width, layout.size) / 4)
+        self.near = nn.Conv2d(layout.channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
+        self.down = nn.Conv2d(width, width, 4, 4, bias=False)
+        self.position = nn.Parameter(torch.zeros(width, side, side))
+        self.far = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.mix = nn.Conv2d(width, width, 1, bias=False)
+        self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
+        nn.init.zeros_(self.last.weight)
 
-    def forward(self, h: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        reach = self.layout.reach(x)  # (B, 1, H, W): it spreads a vector over the image
-        if self.table == 10:
-            c = torch.cat([gamma, one_hot(x.x1, self.layout.n1)], dim=1)
-            for block, skip in zip(self.blocks, self.skips, strict=True):
-                h = block(torch.cat([h, c[:, :, None, None] * reach], dim=1)) + skip(h)
-        else:
-            h = torch.cat([h, gamma[:, :, None, None] * reach], dim=1)
-            for block in self.blocks:
-                h = block(h)
-        # Ours: tanh keeps what E_res hands on within the range that the frozen E_mjr knows.
-        return self.last(h).tanh()
+    def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
+        old, new = (-gamma).relu(), gamma.relu()  # the x2 that y has, and the one that it gets
+        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # appendix D
+        h = F.leaky_relu(self.near(y + 1) * gain(old, self.A) + mark, 0.2)
+        around = self.far(F.leaky_relu(self.down(h) + 4 * self.position, 0.2))
+        h = h + F.interpolate(around, scale_factor=4, mode="bilinear")
+        h = F.leaky_relu(self.mix(h), 0.2) * gain(new, self.B)
+        kept = (y + 1) * gain(old, self.U) if self.additive else 0
+        return within_range(kept + self.last(h) - 1)
 
 
 class ProReGen(nn.Module):
@@ -264,34 +205,27 @@ class ProReGen(nn.Module):
 
     def __init__(self, layout: Layout, s: Settings) -> None:
         super().__init__()
-        self.layout, self.s = layout, s
+        self.layout = layout
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        widths = (64, 64, 64) if s.head == 8 else (64, 32)
-        G_res = Head(layout, s.head, widths, s.padding)
-        E_res = Head(layout, s.head, widths[::-1])
-        self.res = VAE(G_res, E_res, s.lr_res)
-
-    def convert(self, y_mjr: Tensor, x: Labels) -> Tensor:
-        """Eq. 4. Departure: G_res takes the backbone's finished image, not its last logits."""
-        out = self.res.G(y_mjr, residual(self.m, x), x)
-        return y_mjr + 2 * out if self.s.additive else out  # ±2 can turn black into white
+        self.res = nn.ModuleDict({"G": Head(layout, s), "E": Head(layout, s)})
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
-        return self.convert(self.mjr.decode(z, x), x)
+        """Eq. 4. Departure: G_res takes the backbone's finished image, not its last logits."""
+        return self.res["G"](self.mjr.decode(z, x), residual(self.m, x), x)
 
     def encode(self, y: Tensor, x: Labels) -> Tensor:
-        """Eq. 4: E_res turns a minority image into one that the frozen E_mjr can encode."""
-        return self.mjr.encode(self.res.E(y, residual(self.m, x), x), x)
+        """Eq. 4: E_res undoes γ, which makes an image that the frozen E_mjr can encode."""
+        return self.mjr.encode(self.res["E"](y, -residual(self.m, x), x), x)
 
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
-        return torch.where(is_minority, self.convert(y_mjr, x).clamp(-1, 1), y_mjr)
+        return torch.where(is_minority, self.res["G"](y_mjr, gamma, x).clamp(-1, 1), y_mjr)
 
 
 # ------------------------------------------------------------------------------------------------
-# Losses: the same in both stages, which differ only in their wiring
+# The loss: the same in both stages, which differ only in their wiring
 
 
 def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
@@ -299,22 +233,21 @@ def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
     return (mu.square() + log_var.exp() - 1 - log_var).sum(1) / 2
 
 
-def elbo_terms(
-    model: Backbone | ProReGen, batch: Split, log_error: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Eq. 3's squared error and KL term, each summed over an image and averaged over the batch."""
-    y = data.to_float(batch.images)
-    mu, log_var = model.encode(y, batch).chunk(2, dim=1)
+def elbo_terms(model: Backbone | ProReGen, x: Split) -> tuple[Tensor, Tensor]:
+    """Eq. 3's error and KL term. It is printed as a maximum, but both are costs."""
+    y = data.to_float(x.images)
+    mu, log_var = model.encode(y, x).chunk(2, dim=1)
     z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # so that the gradient reaches μ and σ
-    difference = (y - model.decode(z, batch)) / 2  # ours: β is set against pixels in [0, 1]
-    error = difference.square().sum((1, 2, 3))  # (B,)
-    if log_error:  # or dark digits, whose errors are small, are blurred, and dim in every colour
-        error = (error + 0.01).log()  # as if each image had its own σ (Rybkin et al., 2021)
-    return error.mean(), kl_divergence(mu, log_var).mean()
+    # Departure: Eq. 3's squared error blurs a stroke, and so dims its colour. This one is absolute,
+    # and its logarithm weighs dark images as bright ones (Rybkin et al., 2021).
+    error = (y - model.decode(z, x)).abs().sum((1, 2, 3))  # (B,)
+    return (error + 0.02).log().mean(), kl_divergence(mu, log_var).mean()
 
 
 # ------------------------------------------------------------------------------------------------
 # Training
+
+Draw = Callable[[int], Split]  # a batch of so many images
 
 
 def adam(net: nn.Module) -> Adam:
@@ -327,67 +260,52 @@ def schedule(i: int, steps: int) -> float:
     return min(warming, 1.0, falling)
 
 
-def step(
-    model: Backbone | ProReGen, batch: Split, optimiser: Adam, lr: float, s: Settings
-) -> dict[str, Tensor]:
-    error, kl = elbo_terms(model, batch, s.log_error)
+def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
     optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
-    (error + s.beta * kl).backward()  # Eq. 3 is printed as a max, but its terms are both costs
+    loss.backward()
     optimiser.step()
-    return {"error": error, "kl": kl}
 
 
-def train_in_two_stages(model: ProReGen, images: Split, s: Settings, run: metrics.Notebook) -> None:
-    """Section 4.1. run.steps counts like range, and also seeds, saves and resumes."""
-    is_majority = model.layout.is_majority(images)
-    majority = images[is_majority].to(run.device)
-    minority = images[~is_majority].to(run.device)
-    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
-    learn = run.compiled(step)  # the same function, but faster with --compile
+def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
+    """Stage I: an ordinary conditional VAE. The baselines call this too."""
+    optimiser = adam(mjr)
 
-    # Stage I: an ordinary conditional VAE, on the majority
-    optimiser = adam(model.mjr)
-    for i in run.steps("I", s.steps1, optimiser):
-        batch, lr = majority.draw(s.batch1), s.lr * schedule(i, s.steps1)
-        run.log(learn(model.mjr, batch, optimiser, lr, s))
+    @run.compiled  # one graph on a GPU
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        error, kl = elbo_terms(mjr, x)
+        descend(optimiser, error + s.beta * kl, lr)
+        return {"error": error, "kl": kl}
 
-    # Stage II: freeze it, and learn what γ changes from the minority (Eq. 4)
-    model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+    for i in run.steps("I", steps, optimiser):  # as range, but it seeds, saves and resumes
+        run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
+
+
+def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> None:
+    """Stage II: the same loss, on the minority, through the heads around the frozen backbone."""
     optimiser = adam(model.res)
+
+    @run.compiled
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        error, kl = elbo_terms(model, x)
+        descend(optimiser, error + s.beta * kl, lr)
+        return {"error": error, "kl": kl}
+
     for i in run.steps("II", s.steps2, optimiser):
-        batch, lr = minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)
-        run.log(learn(model, batch, optimiser, lr, s))
+        run.log(step(draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
 
 
-# ------------------------------------------------------------------------------------------------
-# Command line
+def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+    """Section 4.1: the whole method."""
+    is_majority = model.layout.is_majority(images)
+    majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
+    model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
+    train_backbone(model.mjr, majority.draw, s.steps1, s, run)
+    model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+    train_heads(model, minority.draw, s, run)
 
 
-def flags() -> argparse.ArgumentParser:
-    parser = metrics.command_line("Train ProReGen-VAE, or sample from it.")
-    parser.add_argument("--variant", choices=("paper",), help="the VAE has no other")
-    parser.add_argument("--additive", action=argparse.BooleanOptionalAction, help="the head's form")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    command = metrics.read_command(flags(), argv, preset, AFTER_STAGE1)
-    s = command.settings
-    if command.sample:
-        return metrics.write_samples(command, ProReGen(command.layout, s))
-    dataset = command.load_dataset()
-    torch.manual_seed(s.seed)
-    model = ProReGen(dataset.layout, s)
-    with metrics.Run(command, dataset, model) as run:
-        train_in_two_stages(model, dataset.train, s, run)
-        run.score()
-
-
-# Names that earlier releases had here still work.
-from beyond.released import forward  # noqa: E402
-
-forward("vae", globals())
+SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores
 
 if __name__ == "__main__":
-    metrics.exit_on_error(main)
+    metrics.exit_on_error(SCRIPT.main)

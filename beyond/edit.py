@@ -10,20 +10,19 @@ network, conditioned on γ and learned from the minority, edits real majority im
 It changes colour, texture, noise and small marks. It cannot change a pose or a shape.
 """
 
-import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Adam
 
 import data
 import gan
 import metrics
 from beyond import edit_files
 from data import Labels, Layout, Split
+from metrics import II, Count, Share, Weight
 
 # ------------------------------------------------------------------------------------------------
 # Settings
@@ -36,23 +35,23 @@ class Settings(metrics.RunSettings):
     model: str = "edit"
     width: int = 16  # of the editor at full size; twice that at half size
     width_d: int = 24
-    steps1: int = 0  # there is no stage I
-    steps2: int = 2000
+    steps1: Count = 0  # there is no stage I
+    steps2: II[Count] = 2000
     batch2: int = 16
     lr_res: float = 2e-3
-    keep: float = 1.0  # the weights of the three terms beside the critic's verdict
-    cycle: float = 15.0
-    r1: float = 0.3
-    ema: float = 0.99
-    samples: int = 4000  # at most: each held-out majority image is edited once into each x2
-    features: str = "oracle"
-    save_every: int = 100
+    keep: Weight = 1.0  # the weights of the three terms beside the critic's verdict
+    cycle: Weight = 15.0
+    r1: Weight = 0.3
+    ema: Share = 0.99
 
 
+SMALL = Settings(samples=4000)  # at most: each held-out majority image is edited once into each x2
 PRESETS = {
-    "demo": Settings(preset="demo", steps2=400),
-    "small": Settings(),
-    "paper": Settings(preset="paper", width=32, width_d=48, steps2=6000, features="inception"),
+    "demo": replace(SMALL, preset="demo", steps2=400),
+    "small": SMALL,
+    "paper": replace(
+        SMALL, preset="paper", width=32, width_d=48, steps2=6000, features="inception"
+    ),
 }
 
 
@@ -65,9 +64,8 @@ def preset(name: str, dataset: str) -> Settings:
 
 
 def conv(c_in: int, c_out: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(
-        c_in, c_out, 3, stride, 1, padding_mode="replicate"
-    )  # zeros would draw a frame
+    """Padding with zeros would draw a frame."""
+    return nn.Conv2d(c_in, c_out, 3, stride, 1, padding_mode="replicate")
 
 
 class Tint(nn.Module):
@@ -166,11 +164,8 @@ class Pool:
     """Images sorted by one label, to draw one with any given value."""
 
     def __init__(self, images: Split, label: Tensor, n: int) -> None:
-        self.images, self.order, self.count = (
-            images,
-            label.argsort(stable=True),
-            label.bincount(minlength=n),
-        )
+        self.images, self.order = images, label.argsort(stable=True)
+        self.count = label.bincount(minlength=n)
         self.start = self.count.cumsum(0) - self.count
 
     def draw(self, label: Tensor) -> Split:
@@ -188,7 +183,7 @@ class ResidualEditor(nn.Module):
         super().__init__()
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
-        self.res = gan.GAN(Editor(layout, s), Critic(layout, s), s.lr_res, s.lr_res, beta1=0.0)
+        self.res = gan.GAN(Editor(layout, s), Critic(layout, s))
 
     def edit(self, y: Tensor, x: Labels) -> Tensor:
         """Images (B, C, H, W) of any size, which have x1's usual x2, with the x2 asked for."""
@@ -204,6 +199,12 @@ class ResidualEditor(nn.Module):
 # Training
 
 
+def within_range(y: Tensor) -> Tensor:
+    """A clamp that lets a tenth of the gradient through, so that a pixel can come back."""
+    leaky = torch.lerp(y.clamp(-1, 1), y, 0.1)
+    return leaky + (y.clamp(-1, 1) - leaky).detach()
+
+
 def likeness(a: Tensor, b: Tensor) -> Tensor:
     """The correlation of two batches in grey at half size, which tint and noise hardly change."""
     a, b = (F.avg_pool2d(y.mean(1, keepdim=True), 2).flatten(1) for y in (a, b))
@@ -211,100 +212,68 @@ def likeness(a: Tensor, b: Tensor) -> Tensor:
     return F.cosine_similarity(a, b, eps=1e-3).mean()
 
 
-def step(
-    model: ResidualEditor,
-    source: Split,
-    real: Split,
-    shows_x1: Tensor,
-    opt_g: Adam,
-    opt_d: Adam,
-    lr: float,
-    with_r1: bool,
-) -> dict[str, Tensor]:
-    """Each source is edited to have its real partner's x2, and the critic compares the two."""
-    G, D, s, layout = model.res.G, model.res.D, model.s, model.layout
-    asked = Labels(source.x1, real.x2, real.extra)
-    gamma = gan.residual(model.m, asked)
-    c = torch.cat(
-        [gan.one_hot(asked.x1, layout.n1) * shows_x1, gan.one_hot(asked.x2, layout.n2)], dim=1
-    )
-    y_source, y = data.to_float(source.images), data.to_float(real.images)
-    smooth, noise = G(y_source, gamma, layout.reach(asked))
-    y_hat = gan.within_range(smooth + noise)
-
-    of_real = D(y.requires_grad_(with_r1), c)
-    loss_d = gan.relativistic_loss(of_real, D(y_hat.detach(), c))
-    if with_r1:  # Mescheder et al. (2018): it keeps the critic smooth. One step pays for four.
-        (slope,) = torch.autograd.grad(of_real.sum(), y, create_graph=True)
-        loss_d = loss_d + 4 * s.r1 / 2 * slope.square().sum() / len(y)
-    gan.descend(opt_d, loss_d, lr)
-
-    loss_g = gan.relativistic_loss(D(y_hat, c), of_real.detach())
-    keep = 1 - likeness(smooth, y_source)  # the object stays
-    # An edit and its source are a pair to learn the opposite edit from: removing a mark teaches
-    # drawing it. No gradient reaches the first edit, so it has no reason to hide the source.
-    back, _ = G(y_hat.detach(), -gamma, layout.reach(source))
-    cycle = F.mse_loss(gan.within_range(back), y_source)
-    gan.descend(opt_g, loss_g + s.keep * keep + s.cycle * cycle, lr)
-    return {"loss_g": loss_g, "loss_d": loss_d, "keep": keep, "cycle": cycle}
+def relativistic_loss(favoured: Tensor, other: Tensor) -> Tensor:
+    """Jolicoeur-Martineau (2018): in a difference, the critic's offset for each label cancels."""
+    return F.softplus(other - favoured).mean()
 
 
-def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Notebook) -> None:
+def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -> None:
     layout, is_majority = model.layout, model.layout.is_majority(images)
     model.m.copy_(gan.fit_m(images[is_majority], layout))
     majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
-    images = images.to(run.device)
+    images, G, D = images.to(run.device), model.res.G, model.res.D
     model.majority, by_x2 = (
         Pool(majority, majority.x1, layout.n1),
         Pool(images, images.x2, layout.n2),
     )
-
+    opt_g, opt_d = gan.adam(G), gan.adam(D)
     # Half of the critic's real images are the minority's. The others are any that have the x2
     # asked for, with x1 hidden: the majority shows what an x2 looks like far more often.
     half = s.batch2 // 2
     shows_x1 = (torch.arange(s.batch2, device=run.device) >= half)[:, None]
-    learn, (opt_g, opt_d) = run.compiled(step), model.res.optimisers()
+
+    @run.compiled
+    def step(source: Split, real: Split, lr: float, with_r1: bool) -> dict[str, Tensor]:
+        """Each source is edited to have its real partner's x2, and the critic compares the two."""
+        asked = Labels(source.x1, real.x2, real.extra)
+        gamma = gan.residual(model.m, asked)
+        x1, x2 = gan.one_hot(asked.x1, layout.n1), gan.one_hot(asked.x2, layout.n2)
+        c = torch.cat([x1 * shows_x1, x2], dim=1)
+        y_source, y = data.to_float(source.images), data.to_float(real.images)
+        smooth, noise = G(y_source, gamma, layout.reach(asked))
+        y_hat = within_range(smooth + noise)
+
+        of_real = D(y.requires_grad_(with_r1), c)
+        loss_d = relativistic_loss(of_real, D(y_hat.detach(), c))
+        penalty = 4 * s.r1 * gan.slope_penalty(of_real, y) if with_r1 else 0  # one step in four
+        gan.descend(opt_d, loss_d + penalty, lr)
+
+        loss_g = relativistic_loss(D(y_hat, c), of_real.detach())
+        keep = 1 - likeness(smooth, y_source)  # the object stays
+        # An edit and its source are a pair to learn the opposite edit from: removing a mark teaches
+        # drawing it. No gradient reaches the first edit, so it has no reason to hide the source.
+        back, _ = G(y_hat.detach(), -gamma, layout.reach(source))
+        cycle = F.mse_loss(within_range(back), y_source)
+        gan.descend(opt_g, loss_g + s.keep * keep + s.cycle * cycle, lr)
+        model.res.update_average(s.ema)
+        return {"loss_g": loss_g, "loss_d": loss_d, "keep": keep, "cycle": cycle}
+
     for i in run.steps("II", s.steps2, opt_g, opt_d):
         rare = minority.draw(s.batch2)
         source, real = model.majority.draw(rare.x1), by_x2.draw(rare.x2[:half]).join(rare[half:])
-        lr = s.lr_res * gan.falling(i, s.steps2)
-        run.log(learn(model, source, real, shows_x1, opt_g, opt_d, lr, i % 4 == 0))
-        model.res.update_average(i, s.ema)
+        run.log(step(source, real, s.lr_res * gan.falling(i, s.steps2), i % 4 == 0))
 
 
-# ------------------------------------------------------------------------------------------------
-# Command line
-
-
-def flags() -> argparse.ArgumentParser:
-    parser = metrics.command_line("Train the residual editor, or edit images with it.")
-    edit_files.add_arguments(parser)
-    return parser
-
-
-def read(argv: list[str] | None) -> metrics.Command[Settings]:
-    if flags().parse_args(argv).stage1:
-        raise data.InputError("the editor has no stage I. Leave --stage1 out.")
-    command = metrics.read_command(flags(), argv, preset, after_stage1=())
-    if command.compile and command.device.type == "cpu":
-        raise data.InputError("on a CPU, --compile is for a backbone, and the editor has none.")
-    if command.settings.steps1:
-        command.refuse(["steps1"], "the editor has no stage I. Give --steps2.")
-    return command
-
-
-def main(argv: list[str] | None = None) -> None:
-    command, files = read(argv), edit_files.read(flags(), argv)
-    s = command.settings
-    if command.sample:
-        return edit_files.write_edits(command, files, ResidualEditor(command.layout, s))
-    dataset = command.load_dataset()
-    torch.manual_seed(s.seed)
-    model = ResidualEditor(dataset.layout, s)
-    with metrics.Run(command, dataset, model) as run:
-        train(model, dataset.train, s, run)
-        edit_files.score(run, model.edit)
-
+SCRIPT = metrics.Script(
+    preset,
+    ResidualEditor,
+    train,
+    uses=(gan,),
+    unused=["steps1"],
+    options=edit_files.Options,
+    score=edit_files.score,
+    write_samples=edit_files.write_edits,
+)
 
 if __name__ == "__main__":
-    metrics.exit_on_error(main)
+    metrics.exit_on_error(SCRIPT.main)

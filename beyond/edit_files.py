@@ -1,10 +1,9 @@
 """The editor's bookkeeping: which images it edits for a score or for a user, and their files."""
 
-import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -14,42 +13,31 @@ from torch import Tensor
 
 import data
 import metrics
-from data import Dataset, InputError, Labels, Layout, Split
-from imagesets import pictures
-from imagesets.asking import wanted
-from imagesets.base import rank_within, refuse_all
-from imagesets.index import is_image, walk
-from imagesets.saving import cells_of, save_picture, to_picture, write_folder
-from records.grid import labelled
-from records.results import dataset_of, recorded_verdict
-from records.run import place
+from data import Dataset, Labels, Layout, Split, rank_within
+from support import files, pictures, runs, settings
+from support.errors import InputError
+from support.index import is_image, walk
+from support.show import labelled, to_picture
 
 Edit = Callable[[Tensor, Labels], Tensor]  # images in [-1, 1], and the labels asked for
+Paths = Annotated[tuple[Path, ...], lambda given: tuple(Path(p).expanduser() for p in given)]
 SHOWN = 12  # columns of edits.png
+KEPT, MOST = 0.6, 0.9  # the likeness of an edit that keeps its object, and the share that must
 
 
 @dataclass(frozen=True)
-class Files:
-    images: tuple[Path, ...] = ()  # the user's own, in place of the training set's
-    full_size: bool = False
+class Options(settings.Options):
+    images: Paths = ()  # with --sample: edit these files and folders, and not the training set's
+    full_size: bool = False  # with --sample: keep each source's resolution
+    anyway: bool = False  # with --sample: write the edits even if they lose their objects
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--images", nargs="+", type=Path, help="with --sample: edit these files and folders")
-    add("--full-size", action="store_true", help="with --sample: keep each source's resolution")
-
-
-def read(parser: argparse.ArgumentParser, argv: list[str] | None) -> Files:
-    args = parser.parse_args(argv)
-    if (args.images or args.full_size) and not args.sample:
-        raise InputError("--images and --full-size choose what --sample edits. Add --sample RUN.")
-    if args.images and (args.x1 is None or args.x2 is None or args.balance or args.samples):
-        raise InputError(
-            "--images takes --x1, what they show, and --x2, what they are to get. "
-            "It takes no --balance or --samples."
-        )
-    return Files(tuple(args.images or ()), args.full_size)
+    def __post_init__(self) -> None:
+        if self.stage1:
+            raise InputError("the editor has no stage I. Leave --stage1 out.")
+        if (self.images or self.full_size) and not self.sample:
+            raise InputError("--images and --full-size are for editing. Add --sample RUN.")
+        if self.images and (self.x1 is None or self.x2 is None or self.balance):
+            raise InputError("--images takes --x1, what they show, and --x2, what they are to get.")
 
 
 # ------------------------------------------------------------------------------------------------
@@ -107,47 +95,69 @@ def before_and_after(sources: Tensor, edits: Split, dataset: Dataset) -> Image.I
     )
 
 
-def score(run: metrics.Run, edit: Edit) -> None:
-    """The judge gets edits of held-out images, and the downstream test edits of training images."""
-    if run.is_finished:
-        return run.score()
-    dataset, layout, s = run.dataset, run.dataset.layout, run.s
-    most = max(1, s.samples // (layout.n1 * (layout.n2 - 1)))
-    sources, held_out = edits_of(edit, dataset.held_out, layout, most, s.seed, run.device)
-    shown = (
-        (sources, held_out)
-        if len(held_out)
-        else edits_of(edit, dataset.train, layout, most, s.seed, run.device)
+def outlines_alike(before: Tensor, after: Tensor) -> Tensor:
+    """For each image, from 0 to 1: how far its edges lie as they did, whatever their contrast."""
+
+    def edges(images: Tensor) -> Tensor:  # at 16 pixels, where noise and small marks hardly show
+        y = F.adaptive_avg_pool2d(images.float().mean(1), 16)
+        return torch.cat([y.diff(dim=1).flatten(1), y.diff(dim=2).flatten(1)], dim=1)
+
+    return F.cosine_similarity(edges(before), edges(after)).abs()
+
+
+def objects_lost(sources: Tensor, edits: Tensor) -> str | None:
+    """What to tell the user, if too many edits no longer show their source."""
+    is_kept = (outlines_alike(sources, edits) >= KEPT) | (sources.float().std((2, 3)).amax(1) < 2)
+    if len(is_kept) == 0 or is_kept.float().mean() >= MOST:
+        return None
+    return (
+        f"the editor cannot do this job: {1 - is_kept.float().mean():.0%} of its edits lose their "
+        "source's outlines. It changes colour, light and texture, and no more. See edits.png."
     )
-    save_picture(run.folder / "edits.png", before_and_after(*shown, dataset))
-    _, for_training = edits_of(edit, dataset.train, layout, most, s.seed, run.device)
-    data.save_npz(run.folder / "training-edits.npz", for_training)
-    run.score(samples=held_out)
+
+
+def score(run: metrics.Run) -> None:
+    """The judge gets edits of held-out images, and the downstream test edits of training images."""
+    dataset, layout, s, edit = run.dataset, run.dataset.layout, run.s, run.model.edit
+    most = max(1, s.samples // (layout.n1 * (layout.n2 - 1)))
+    held_out, trained = (
+        edits_of(edit, part, layout, most, s.seed, run.device)
+        for part in (dataset.held_out, dataset.train)
+    )
+    shown = held_out if len(held_out[0]) else trained
+    files.save_picture(run.folder / "edits.png", before_and_after(*shown, dataset))
+    data.save_npz(run.folder / "training-edits.npz", trained[1])
+    if fault := objects_lost(trained[0], trained[1].images):
+        print(f"warning: {fault}")
+    run.score(held_out[1], to_learn_from=trained[1])
 
 
 # ------------------------------------------------------------------------------------------------
 # --sample
 
 
-def at_any_size(model: Any, y: Tensor, x: Labels) -> Tensor:
-    """Whole pictures are edited at the training scale, and the change is enlarged onto them."""
-    scale = model.layout.size / min(y.shape[2:])
-    if scale == 1:
-        return model.edit(y, x)
-    small = F.interpolate(
-        y, [round(side * scale) for side in y.shape[2:]], mode="bilinear", antialias=True
-    )
-    return y + F.interpolate(model.edit(small, x) - small, y.shape[2:], mode="bicubic")
-
-
 @torch.no_grad()
-def at_full_size(model: Any, path: Path, x: Labels) -> Image.Image:
-    with pictures.opened(path) as file:
-        picture = pictures.as_shown(file, model.layout.levels or pictures.FULL_RANGE)
-    pixels = np.array(picture.convert("L") if model.layout.channels == 1 else picture)
-    y = data.to_float(torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1))[None]
-    device = model.m.device
-    return to_picture(data.to_uint8(at_any_size(model, y.to(device), x.to(device)))[0].cpu())
+def at_any_size(model: Any, image: Tensor, x: Labels) -> Tensor:
+    """A uint8 image is edited at the training size, and the change is enlarged onto it."""
+    size, device = model.layout.size, model.m.device
+    small = F.interpolate(image[None], (size, size), mode="bilinear", antialias=True)
+    y = data.to_float(small).to(device)
+    change = 127.5 * (model.edit(y, x.to(device)) - y).cpu()
+    edited = torch.empty_like(image)
+    for i, plane in enumerate(change[0]):  # one at a time, since a photo's floats fill the memory
+        enlarged = F.interpolate(plane[None, None], image.shape[1:], mode="bicubic")[0, 0]
+        edited[i] = enlarged.add_(image[i]).round_().clamp_(0, 255)
+    return edited
+
+
+def as_shown(path: Path, layout: Layout) -> Tensor:
+    try:
+        with pictures.opened(path) as file:
+            picture = pictures.as_shown(file, layout.levels or pictures.FULL_RANGE)
+    except InputError as fault:
+        raise InputError(f"{path} {fault}") from None
+    pixels = np.array(picture.convert("L") if layout.channels == 1 else picture)
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
 
 
 def own_files(given: tuple[Path, ...], layout: Layout) -> tuple[list[Path], Tensor]:
@@ -158,59 +168,39 @@ def own_files(given: tuple[Path, ...], layout: Layout) -> tuple[list[Path], Tens
         if not found:
             raise InputError(f"{path} holds no images. Check the path.")
         paths += found
-    read = pictures.read(paths, layout.size, levels=layout.levels or pictures.FULL_RANGE)
-    refuse_all([f"{paths[i]} {fault}" for i, fault in read.faults.items()])
-    images = (
-        read.images
-        if layout.channels == 3
-        else read.images.float().mean(1, keepdim=True).round().byte()
-    )
-    return paths, images
+    rules = pictures.Rules("own", pictures.whole, lambda _: layout.levels or pictures.FULL_RANGE)
+    images = pictures.read_all(paths, layout.size, None, rules)
+    return paths, images if layout.channels == 3 else images.float().mean(1, True).round().byte()
 
 
-def training_files(command: metrics.Command, asked: Labels, seed: int) -> tuple[list[str], Tensor]:
-    """A training image for each label, and its name: a path in the folder, or else its row."""
-    record = {"settings": asdict(command.settings), "source": command.layout.source}
-    dataset = dataset_of(command.folder, record, command.data_dir)
-    rows = sources_for(asked, dataset.train, dataset.layout, seed)
-    names = [dataset.files[row] if dataset.files else f"train[{row}]" for row in rows.tolist()]
-    return names, dataset.train.images[rows]
-
-
-def write_edits(command: metrics.Command, files: Files, model: Any) -> None:
-    assert command.sample and command.start
-    drawing, layout, name = command.sample, command.layout, command.settings.dataset
-    if files.images:
-        paths, sources = own_files(files.images, layout)
-        names, asked = (
-            list(map(str, paths)),
-            data.request(layout, drawing.x1, drawing.x2, len(paths)),
-        )
-        if layout.is_majority(asked).any():
-            raise InputError(
-                f"--x2 {drawing.x2} is what {drawing.x1} usually has. The editor takes such images "
-                "and gives them another value. Name that one."
-            )
-    elif files.full_size and name in data.DATASETS:
-        raise InputError(f"{name} has no larger images. Give --images, or leave --full-size out.")
+def write_edits(command: runs.Command, model: Any, device: torch.device) -> None:
+    options, layout, s = command.options, model.layout, command.settings
+    seed = command.given.get("seed", 0)
+    if options.images:
+        if "samples" in command.given:
+            raise InputError("--images edits each file once. Leave --samples out.")
+        paths, sources = own_files(options.images, layout)
+        asked = data.request(layout, options.x1, options.x2, len(paths), only_rare=True)
+        names = [path.name if path.is_absolute() else str(path) for path in paths]
+    elif options.full_size and (s.dataset in settings.BUILT_IN or s.dataset.endswith(".npz")):
+        raise InputError("this set has no larger images. Give --images, or leave --full-size out.")
     else:
-        asked = wanted(layout, drawing.x1, drawing.x2, drawing.n, drawing.balance)
-        names, sources = training_files(command, asked, drawing.seed)
-        paths = [Path(name, file) for file in names]
-    out = data.empty_folder(drawing.out)
-    place(model.eval(), command.device, command.start["weights"])
+        asked = metrics.wanted(command, layout, only_rare=True)
+        record = {"settings": asdict(s), "source": layout.source}
+        dataset = metrics.dataset_of(command.folder, record, options.data_dir)
+        rows = sources_for(asked, dataset.train, layout, seed)
+        names = [dataset.files[row] if dataset.files else f"train[{row}]" for row in rows.tolist()]
+        paths, sources = [Path(s.dataset, name) for name in names], dataset.train.images[rows]
+    edits = edited(model.edit, sources, asked, seed, device).images
+    if (fault := objects_lost(sources, edits)) and not options.anyway:
+        raise InputError(f"{fault} --anyway writes them.")
 
-    def results() -> Iterator[Image.Image]:
-        if files.full_size:
-            torch.manual_seed(drawing.seed)
-            return (at_full_size(model, path, asked[i : i + 1]) for i, path in enumerate(paths))
-        return map(
-            to_picture, edited(model.edit, sources, asked, drawing.seed, command.device).images
-        )
+    def at_full_size() -> Iterator[Tensor]:
+        torch.manual_seed(seed)
+        for i, path in enumerate(paths):
+            yield at_any_size(model, as_shown(path, layout), asked[i : i + 1])
 
     column = "source_file" if "source" in layout.attributes else "source"
-    rows = (cells | {column: n} for cells, n in zip(cells_of(asked, layout), names, strict=True))
-    write_folder(out, zip(results(), rows, strict=True))
-    print(f"Wrote {len(asked)} images and metadata.jsonl in {out}")
-    if drawing.balance:
-        print(recorded_verdict(command.folder))
+    cells = (row | {column: n} for row, n in zip(data.cells_of(asked, layout), names, strict=True))
+    images = map(to_picture, at_full_size() if options.full_size else iter(edits))
+    files.write_folder(files.samples_folder(options.out), zip(images, cells, strict=True))

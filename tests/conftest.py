@@ -1,28 +1,28 @@
 import socket
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import lru_cache
 
 import pytest
 import torch
+from helpers import load_set
 
 import baselines
 import data
 import metrics
-from imagesets.base import rank_within
-from records import devices, results, run
-from scoring import oracle
-from tools import models
+from beyond import edit
+from support import devices
+from support.settings import Choice
 
 
 @pytest.fixture(autouse=True)
 def own_device(request, monkeypatch):
     """A test has the CPU alone, whose results are exact, unless it is marked cuda or mps."""
-    present = {"cuda": devices.cuda_works, "mps": torch.backends.mps.is_available}
+    present = {"cuda": devices.cards, "mps": torch.backends.mps.is_available}
     if wanted := [name for name in present if request.node.get_closest_marker(name)]:
         if not present[wanted[0]]():
             pytest.skip(f"no {wanted[0]} device")
     else:
-        monkeypatch.setattr(devices, "cuda_works", lambda: False)
+        monkeypatch.setattr(devices, "cards", lambda: 0)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for subprocesses
 
@@ -36,9 +36,9 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def short_oracle():
     """The bundled digits are learnt well enough in a third of the steps."""
-    steps = oracle.oracle_steps
+    steps = metrics.oracle_steps
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(oracle, "oracle_steps", lambda dataset: min(steps(dataset), 600))
+        patch.setattr(metrics, "oracle_steps", lambda dataset: min(steps(dataset), 600))
         yield
 
 
@@ -58,12 +58,12 @@ def isolated(monkeypatch, data_dir, tmp_path):
 
 @pytest.fixture(scope="session")
 def digits():
-    return data.load("cmnist", 0.95, demo=True)
+    return load_set("cmnist", 0.95, preset="demo")
 
 
 @pytest.fixture(scope="session")
 def zigzags():
-    return data.load("mnistcorr", 0.95, demo=True)
+    return load_set("mnistcorr", 0.95, preset="demo")
 
 
 @pytest.fixture(scope="session")
@@ -74,13 +74,12 @@ def judge(digits, data_dir):
 @pytest.fixture
 def tiny_presets(monkeypatch):
     """Demo presets that end in a moment."""
-    for name, script in models.SCRIPTS.items():
-        tiny = {"steps2": 4, "batch2": 4, "samples": 100, "save_every": 2}
-        if name != "edit":
-            tiny |= {"steps1": 4, "batch1": 4}
-        if hasattr(script.Settings, "sample_steps"):
-            tiny["sample_steps"] = 1
-        monkeypatch.setitem(script.PRESETS, "demo", replace(script.PRESETS["demo"], **tiny))
+    tiny = {"steps2": 4, "batch2": 4, "samples": 100, "save_every": 2, "sample_steps": 1}
+    for script in *baselines.FAMILIES.values(), edit:
+        s = script.PRESETS["demo"]
+        changes = tiny | ({} if script is edit else {"steps1": 4, "batch1": 4})
+        changes = {key: value for key, value in changes.items() if hasattr(s, key)}
+        monkeypatch.setitem(script.PRESETS, "demo", replace(s, **changes))
 
 
 @pytest.fixture(params=baselines.FAMILIES)
@@ -89,17 +88,12 @@ def family(request, tiny_presets):
     return baselines.FAMILIES[request.param]
 
 
-def blank_cells(sampler, dataset, seed, device):
-    return torch.zeros(dataset.layout.n1, dataset.layout.n2, 3, 28, 28, dtype=torch.uint8)
-
-
 @lru_cache(8)
-def with_few_held_out(*args, load=data.load, **flags):
-    dataset = load(*args, **flags)
+def with_few_held_out(choice, load=data.load):
+    dataset = load(choice)
     pair = dataset.layout.pair(dataset.held_out)
-    return replace(
-        dataset, held_out=dataset.held_out[rank_within(pair) < 120 // len(pair.unique())]
-    )
+    rows = data.rank_within(pair) < 120 // len(pair.unique())
+    return replace(dataset, held_out=dataset.held_out[rows])
 
 
 @pytest.fixture
@@ -107,18 +101,17 @@ def quick_runs(monkeypatch, judge):
     """For runs whose scores and pictures are not on trial. Those are two thirds of each."""
     load = data.load
 
-    def quick_load(name, *args, **flags):
-        flags["ignore"] = tuple(flags.get("ignore") or ())  # JSON's list is no key for a cache
-        return (with_few_held_out if name in data.GENERATED else load)(name, *args, **flags)
+    def quick_load(s, data_dir=None):
+        choice = Choice(**{field.name: getattr(s, field.name) for field in fields(Choice)})
+        return with_few_held_out(choice) if s.dataset in data.BUILDERS else load(s, data_dir)
 
     monkeypatch.setattr(data, "load", quick_load)
     monkeypatch.setattr(metrics.Judge, "copied", lambda self, split: {"memorisation": None})
     monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
-    for module in run, results:
-        monkeypatch.setattr(module, "draw_cells", blank_cells)
+    monkeypatch.setattr(metrics, "draw_grid", lambda *args: data.Image.new("RGB", (8, 8)))
 
 
 @pytest.fixture
 def hasty_oracle(monkeypatch):
     """For a test that needs another dataset's oracle, but not its verdict."""
-    monkeypatch.setattr(oracle, "oracle_steps", lambda dataset: 20)
+    monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 10)

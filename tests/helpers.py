@@ -6,17 +6,38 @@ import pytest
 import torch
 
 import baselines
-import metrics
+import data
+from beyond import published
+from support import flags as parsing
+from support.notebook import Notebook
+from support.settings import Choice
+from tools.rehearsal import Rehearsal
 
 DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 
 
+def load_set(dataset, corr=None, seed=0, data_dir=None, **more):
+    (values,) = parsing.checked({"corr": corr, "seed": seed, **more}, Choice)
+    return data.load(Choice(dataset=dataset, **values), data_dir)
+
+
+class InMemory(Rehearsal):
+    """Every step of every stage."""
+
+    def __init__(self):
+        super().__init__("cpu", 0)
+
+    def steps(self, stage, n, *optimisers):
+        return range(n)
+
+
 def run(family, out, *flags, method="proregen"):
     if method == "proregen":
-        family.main([*DEMO, "--out", out, *flags])
+        family.SCRIPT.main([*DEMO, "--out", out, *flags])
     else:
         model = family.Settings.model
-        baselines.main([*DEMO, "--method", method, "--model", model, "--out", out, *flags])
+        script = published if method == "published" else baselines
+        script.main([*DEMO, "--method", method, "--model", model, "--out", out, *flags])
     return torch.load(f"{out}/checkpoint.pt", weights_only=True)
 
 
@@ -25,12 +46,16 @@ def changed(a, b):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != "lock"}
+    return {
+        path.name: path.read_bytes()
+        for path in Path(folder).iterdir()
+        if path.name not in ("lock", ".owner")
+    }
 
 
 def interrupt(family, out, step, *flags, **kwargs):
     """Stop a run after it has taken this many steps, before they can be saved."""
-    steps, log = iter(range(100)), metrics.Notebook.log
+    steps, log = iter(range(100)), Notebook.log
 
     def stop_or_log(*args):
         if next(steps) == step:
@@ -38,5 +63,5 @@ def interrupt(family, out, step, *flags, **kwargs):
         return log(*args)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match="resumes"):
-        patch.setattr(metrics.Notebook, "log", stop_or_log)
+        patch.setattr(Notebook, "log", stop_or_log)
         run(family, out, *flags, **kwargs)

@@ -13,22 +13,30 @@ import data
 import gan
 import metrics
 import vae
-from data import InputError
+from support import runs
+from support.errors import InputError
+from tools.rehearsal import Rehearsal
 
 FLAGS = ["--dataset", "mnistcorr", "--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 CAUSAL = ["chvae", "causalgan"]
 
 
-def build(method, dataset, device="cpu"):
-    family = baselines.FAMILIES[baselines.OWN_FAMILY[method]]
-    s = replace(family.PRESETS["demo"], batch1=8, batch2=8)
-    model = baselines.METHODS[method](dataset.layout, s).to(device)
-    return model, model.stages(dataset.train)
+def build(method, dataset):
+    s = replace(baselines.script(method, None).preset("demo", "cmnist"), batch1=8, batch2=8)
+    return baselines.METHODS[method](dataset.layout, s)
+
+
+def adams(*nets):
+    return list(map(vae.adam, nets))
+
+
+def gan_optimisers(model):
+    return adams(model.mjr.D, model.mjr.labeler, model.mjr.anti_labeler, model.mjr.G)
 
 
 def run(method, out, *flags):
-    baselines.main([*FLAGS, "--method", method, "--out", out, *flags])
-    return vae.load_checkpoint(Path(out))["weights"]
+    baselines.main([*FLAGS, "--method", method, "--out", out, "--steps2", "4", *flags])
+    return runs.load_checkpoint(Path(out))["weights"]
 
 
 def differing(a, b):
@@ -71,19 +79,19 @@ def test_the_free_energy_is_the_negative_elbo_under_the_prior_that_is_sampled(di
 
 @pytest.mark.parametrize("epsilon, rises", [(-10, True), (10, False)])
 def test_lambda_rises_only_while_the_free_energy_is_above_epsilon(digits, epsilon, rises):
-    model, (_, stage) = build("chvae", digits)
+    model = build("chvae", digits)
     model.mjr.hvae.epsilon.fill_(epsilon)
-    optimisers = stage.begin()
-    lambdas = [float(stage.step(optimisers, i, model.s)["lambda"]) for i in range(2)]
+    optimisers, batch = adams(model.tuned, model.lagrange), digits.train[:8]
+    lambdas = [float(model.finetune(batch, optimisers, i)["lambda"]) for i in range(2)]
     assert lambdas == pytest.approx([0.01, 0.02] if rises else [0, 0], abs=1e-3)
 
 
 def test_fine_tuning_changes_one_attribute_at_a_time(zigzags, monkeypatch):
-    model, (_, stage) = build("chvae", zigzags)
+    model = build("chvae", zigzags)
     batch, asked, loss = zigzags.held_out.draw(16), [], model.mjr.classify.loss
     monkeypatch.setattr(model.mjr.classify, "loss", lambda y, x: asked.append(x) or loss(y, x))
     for i in range(2):
-        model.finetune(batch, stage.begin(), i)
+        model.finetune(batch, adams(model.tuned, model.lagrange), i)
     kept = [[torch.equal(vars(x)[k], vars(batch)[k]) for k in ("x1", "x2", "extra")] for x in asked]
     assert kept == [[True, False, False], [False, True, True]]
 
@@ -107,10 +115,10 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
         losses = []
         for raised in 0, 1:
             torch.manual_seed(0)
-            model, (stage,) = build("causalgan", zigzags)
+            model = build("causalgan", zigzags)
             loss = model.mjr.anti_labeler.loss
             model.mjr.anti_labeler.loss = lambda y, x, loss=loss, by=raised: loss(y, x) + by
-            losses.append(float(stage.step(stage.begin(), i, model.s)["loss_g"]))
+            losses.append(float(model.learn(zigzags.train[:8], gan_optimisers(model), i)["loss_g"]))
         return losses[1] - losses[0]
 
     steps = gan.PRESETS["demo"].steps1 + gan.PRESETS["demo"].steps2
@@ -119,13 +127,13 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
 
 
 def test_causalgans_discriminator_has_no_labels_and_each_labeler_its_own_images(zigzags):
-    model, (stage,) = build("causalgan", zigzags)
-    batch, seen = stage.draw(), {}
+    model = build("causalgan", zigzags)
+    batch, seen = zigzags.train.draw(8), {}
     for name in "labeler", "anti_labeler":
         getattr(model.mjr, name).x1.register_forward_pre_hook(
             lambda net, inputs, name=name: seen.setdefault(name, inputs[0])
         )
-    model.learn(batch, stage.begin(), 0)
+    model.learn(batch, gan_optimisers(model), 0)
     real = data.to_float(batch.images)
     assert torch.equal(seen["labeler"], real) and not torch.equal(seen["anti_labeler"], real)
     assert model.mjr.D.score.out_features == 1
@@ -133,9 +141,11 @@ def test_causalgans_discriminator_has_no_labels_and_each_labeler_its_own_images(
 
 @pytest.mark.parametrize("method", CAUSAL)
 def test_the_classifiers_learn_from_the_biased_set(zigzags, method):
-    for stage in build(method, zigzags)[1]:
-        share = torch.cat([zigzags.layout.is_majority(stage.draw()) for _ in range(500)])
-        assert share.float().mean() == pytest.approx(0.95, abs=0.02)
+    model, seen = build(method, zigzags), []
+    model.learn = model.pretrain = model.finetune = lambda x, *rest: seen.append(x) or {}
+    model.fit(zigzags.train, Rehearsal("cpu", 500))
+    share = torch.cat(list(map(zigzags.layout.is_majority, seen))).float().mean()
+    assert share == pytest.approx(0.95, abs=0.02)
 
 
 def test_a_classifier_that_takes_the_shortcut_is_shown_up_on_the_minority(judge):
@@ -151,7 +161,7 @@ def test_a_classifier_that_takes_the_shortcut_is_shown_up_on_the_minority(judge)
 @pytest.mark.parametrize("method", CAUSAL)
 def test_a_run_records_its_classifiers_and_is_sampled(tiny_presets, hasty_oracle, method):
     run(method, "b")
-    recorded = metrics.load_results(Path("b"))["classifiers"]
+    recorded = runs.load_results(Path("b"))["classifiers"]
     assert [recorded[group]["n_judged"] for group in ("majority", "minority")] == [500, 500]
     baselines.main(["--sample", "b", "--samples", "4"])
     assert len(list(Path("samples").glob("*.png"))) == 4
@@ -161,7 +171,7 @@ def test_a_run_records_its_classifiers_and_is_sampled(tiny_presets, hasty_oracle
     "flags, cause",
     [
         ("--method causalgan --dataset cmnist", "binary attributes only.*10 and 10 values"),
-        ("--method chvae --model gan", "chvae is a vae, not a gan"),
+        ("--method chvae --model gan", "chvae has no --model gan"),
     ],
 )
 def test_a_method_is_refused_where_it_does_not_apply(flags, cause):

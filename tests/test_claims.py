@@ -25,4 +25,8 @@ def test_a_verdict_follows_from_the_rows(ours, naive, verdict):
     found = [row(score, seed=i) for i, score in enumerate(ours)]
     found += [row(score, seed=i, method="naive") for i, score in enumerate(naive)]
     (claim,) = (c for c in claims.CLAIMS if c.text == "Figure 2: the GAN beats naive")
-    assert claims.judged(claim, rows.pool(found), "small")[2] == verdict
+    assert claims.judged(claim, rows.pool(found), "small", "proregen")[0] == verdict
+    assert claims.judged(claim, rows.pool(found), "small", "published")[0] == "not run"
+    found[0]["minority"]["memorisation"] = 0.46
+    with_copies = claims.judged(claim, rows.pool(found), "small", "proregen")[0]
+    assert with_copies == verdict.replace("reproduced", "rests on copies")

@@ -9,6 +9,7 @@ from PIL import Image
 
 import baselines
 import gan
+from support.errors import InputError
 from tools import compare
 
 ROOT = Path(__file__).parent.parent
@@ -24,15 +25,20 @@ def test_a_script_ends_on_bad_input_with_one_line(command):
     assert result.stderr.startswith("error: nowhere ") and result.stderr.count("\n") == 1
 
 
-def test_compare_shows_each_runs_scores_and_grid(capsys, quick_runs):
+def test_compare_shows_each_runs_scores_and_grid(capsys):
     flags = "--preset demo --corr 0.95 --device cpu --steps1 1 --steps2 1 --samples 100"
-    gan.main([*flags.split(), "--out", "a"])
+    gan.SCRIPT.main([*flags.split(), "--out", "a"])
     baselines.main([*flags.split(), "--method", "naive", "--out", "b"])
     capsys.readouterr()
     compare.main(["b", "a", "--out", "both.png"])
     naive, ours = capsys.readouterr().out.splitlines()[3:5]
-    minority = compare.metrics.load_results(Path("a"))["minority"]["correctness"]
+    minority = compare.load_results(Path("a"))["minority"]["correctness"]
     assert naive.startswith("Naive GAN") and ours.split()[2] == f"{minority:.3f}"
+    compare.main(["b", "a", "--out", "both.png"])  # it replaces its own picture, and no other
+    before = Path("a/grid.png").read_bytes()
+    with pytest.raises(InputError, match="no earlier comparison"):
+        compare.main(["b", "--out", "a/grid.png"])
+    assert Path("a/grid.png").read_bytes() == before
     picture, grid = Image.open("both.png"), Image.open("a/grid.png")
     right, top = picture.width - compare.MARGIN, compare.CAPTION
     assert (

@@ -1,13 +1,15 @@
-import argparse
 import json
 
 import numpy as np
 import pytest
 import torch
+from helpers import load_set
 from PIL import Image
 
 import data
-from imagesets import cmnist, mnist
+from support import files, flags, show, sources
+from support.errors import InputError
+from support.settings import Choice, strength
 
 
 @pytest.fixture
@@ -17,7 +19,7 @@ def full_size(monkeypatch):
     def part(n):
         return torch.full((n, 1, 1), 255, dtype=torch.uint8), torch.arange(n) % 10
 
-    monkeypatch.setattr(mnist, "mnist", lambda folder: (part(60_000), part(10_000)))
+    monkeypatch.setattr(sources, "mnist", lambda folder: (part(60_000), part(10_000)))
 
 
 @pytest.mark.parametrize(
@@ -25,7 +27,7 @@ def full_size(monkeypatch):
     [(0.95, 2450, 52552), (0.98, 986, 54014), (0.99, 492, 54510), (0.995, 249, 54751)],
 )
 def test_counts_match_table_3(full_size, corr, minority, majority):
-    dataset = data.load("cmnist", corr)
+    dataset = load_set("cmnist", corr)
     counts = dataset.layout.counts(dataset.train)
     assert counts.trace() == pytest.approx(majority, rel=0.02)
     assert counts.sum() - counts.trace() == pytest.approx(minority, rel=0.02)
@@ -33,7 +35,7 @@ def test_counts_match_table_3(full_size, corr, minority, majority):
 
 
 def test_balanced_sets_have_every_pair_equally_often(full_size):
-    dataset = data.load("cmnist", "balanced")
+    dataset = load_set("cmnist", "balanced")
     for split in dataset.held_out, dataset.oracle_train:
         assert len(dataset.layout.counts(split).unique()) == 1
     counts = dataset.layout.counts(dataset.train)
@@ -41,8 +43,8 @@ def test_balanced_sets_have_every_pair_equally_often(full_size):
 
 
 def test_colours_follow_the_palette_with_the_stated_spread(full_size):
-    train = data.load("cmnist", 0.95).train
-    error = (train.images[:, :, 0, 0] + 0.5) / 255 - torch.tensor(cmnist.PALETTE)[train.x2]
+    train = load_set("cmnist", 0.95).train
+    error = (train.images[:, :, 0, 0] + 0.5) / 255 - torch.tensor(data.PALETTE)[train.x2]
     assert error.mean().abs() < 1e-3
     assert error.std() == pytest.approx(0.005, rel=0.1)
 
@@ -53,7 +55,7 @@ def test_the_background_is_black(digits):
 
 
 def test_the_seed_draws_the_training_set_and_nothing_else(digits):
-    same, other = (data.load("cmnist", 0.95, seed, demo=True) for seed in (0, 1))
+    same, other = (load_set("cmnist", 0.95, seed, preset="demo") for seed in (0, 1))
     assert torch.equal(same.train.images, digits.train.images)
     assert not torch.equal(other.train.images, digits.train.images)
     assert torch.equal(other.held_out.images, digits.held_out.images)
@@ -62,30 +64,31 @@ def test_the_seed_draws_the_training_set_and_nothing_else(digits):
 
 def test_no_held_out_digit_is_trained_on():
     train, held = (
-        {image.numpy().tobytes() for image in grey} for grey, _ in mnist.bundled_digits()
+        {image.numpy().tobytes() for image in grey}
+        for grey, _ in data.digits(Choice(preset="demo"), None)
     )
     assert (len(train), len(held), len(train & held)) == (4000, 1000, 0)
 
 
 @pytest.mark.parametrize("text, corr", [("0.99", 0.99), ("99%", 0.99), ("99.9%", 0.999)])
 def test_corr_as_a_share_or_a_percentage(text, corr):
-    assert data.parse_corr(text) == corr
+    assert strength(text) == corr
 
 
 @pytest.mark.parametrize("text", ["99", "1.0", "100%", "0", "-0.5", "nan", "nan%", "%", "0,99"])
 def test_corr_outside_its_range_is_refused(text):
-    with pytest.raises(argparse.ArgumentTypeError):
-        data.parse_corr(text)
+    with pytest.raises(InputError, match="--corr"):
+        flags.checked({"corr": text}, Choice)
 
 
 def test_a_strength_that_rounds_the_minority_away_is_refused():
-    with pytest.raises(data.InputError, match="no minority"):
-        data.load("cmnist", 0.99999, demo=True)
+    with pytest.raises(InputError, match="no minority"):
+        load_set("cmnist", 0.99999, preset="demo")
 
 
 def test_missing_mnist_says_where_the_files_go(tmp_path):
-    with pytest.raises(data.InputError, match="MNIST.raw"):
-        data.load("cmnist", data_dir=tmp_path)
+    with pytest.raises(InputError, match="MNIST.raw"):
+        load_set("cmnist", data_dir=tmp_path)
 
 
 def test_every_pixel_value_survives_the_trip_through_floats():
@@ -96,7 +99,7 @@ def test_every_pixel_value_survives_the_trip_through_floats():
 def test_the_script_prints_the_counts_and_saves_the_set(digits, tmp_path, capsys):
     data.main(["--preset", "demo", "--corr", "95%"])
     assert "3820 majority, 180 minority" in capsys.readouterr().out
-    saved = data.load_npz(tmp_path / "preview/train.npz", digits.layout)
+    saved = data.load_samples(tmp_path / "preview/train.npz", digits.layout)
     for column in "images", "x1", "x2":
         assert torch.equal(getattr(saved, column), getattr(digits.train, column))
     assert Image.open(tmp_path / "preview/train.png").size == (902, 302)
@@ -106,7 +109,8 @@ def test_the_script_prints_the_counts_and_saves_the_set(digits, tmp_path, capsys
     "change, cause",
     [
         ({"images": np.zeros((2, 28, 28, 3), np.float32)}, "float32"),
-        ({"images": np.zeros((2, 3, 28, 28), np.uint8)}, r"\(28, 28, 3\)"),
+        ({"images": np.zeros((2, 3, 28, 28), np.uint8)}, "N × H × W × C"),
+        ({"images": np.zeros((2, 32, 32, 3), np.uint8)}, r"\(28, 28, 3\)"),
         ({"x1": np.array([0, 10])}, "x1 does not fit"),
         ({"x2": np.array([0.5, 1])}, "x2 does not fit"),
         ({"x2": np.array([0])}, "x2 does not fit"),
@@ -115,13 +119,14 @@ def test_the_script_prints_the_counts_and_saves_the_set(digits, tmp_path, capsys
 def test_a_wrong_npz_is_refused_with_its_cause(digits, tmp_path, change, cause):
     arrays = {"images": np.zeros((2, 28, 28, 3), np.uint8), "x1": [0, 1], "x2": [0, 1]}
     np.savez(tmp_path / "s.npz", **arrays | change)
-    with pytest.raises(data.InputError, match=cause):
-        data.load_npz(tmp_path / "s.npz", digits.layout)
+    with pytest.raises(InputError, match=cause):
+        data.load_samples(tmp_path / "s.npz", digits.layout)
 
 
 def test_a_saved_folder_holds_the_same_pixels_and_names(digits, tmp_path):
     split = digits.held_out[::400]
-    data.save_folder(tmp_path / "out", split, digits.layout)
+    pictures, cells = map(show.to_picture, split.images), data.cells_of(split, digits.layout)
+    files.write_folder(files.empty_folder(tmp_path / "out"), zip(pictures, cells, strict=True))
     rows = [json.loads(line) for line in (tmp_path / "out/metadata.jsonl").read_text().splitlines()]
     for row, image, x1, x2 in zip(rows, split.images, split.x1, split.x2, strict=True):
         assert (row["digit"], row["colour"]) == (str(int(x1)), str(int(x2)))

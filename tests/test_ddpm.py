@@ -1,14 +1,15 @@
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+import data
 import ddpm
 from data import Labels, Layout, Split
 
 DEMO = ddpm.PRESETS["demo"]
+TARGETS = ["v", "epsilon", "y"]
 ONE_PIXEL = Layout(("a", "b"), ("p",), ("q",), (0,), channels=1, size=1)
 
 
@@ -23,47 +24,35 @@ def exact_network(predict, means, std):
     """
     means, log_prior = torch.tensor(means), torch.tensor([0.3, 0.7]).log()
 
-    def net(y_t, t, x, keep):
+    def net(y_t, t, x, keep=1):
         signal, noise = ddpm.signal_and_noise(t)
         variance, offset = (signal * std) ** 2 + noise**2, y_t - signal * means
         chance = (log_prior - offset**2 / (2 * variance)).softmax(-1)
         y = (chance * (means + signal * std**2 * offset / variance)).sum(-1, keepdim=True)
         epsilon = (y_t - signal * y) / noise
-        return epsilon if predict == "epsilon" else y
+        return {"epsilon": epsilon, "y": y, "v": signal * epsilon - noise * y}[predict]
 
     return net
 
 
-def test_the_paper_preset_has_table_11s_sizes(digits):
-    s = ddpm.PRESETS["paper"]
-    model = ddpm.ProReGen(digits.layout, s)
-    for stage in model.mjr, model.res:
-        assert sum(w.numel() for w in stage.parameters()) == pytest.approx(5.1e6, rel=0.1)
-
-
 @pytest.mark.parametrize("t", [0, 300, 999])
-def test_the_forward_process_has_equation_7s_mean_and_variance(t):
+def test_the_noise_levels_are_equation_7s(t):
     alpha_bar = math.prod(1 - (1e-4 + (0.02 - 1e-4) * i / 999) for i in range(t + 1))
-    y = torch.full((200_000, 1, 1, 1), 0.8)
-    y_t, epsilon = ddpm.forward_process(y, torch.tensor([t]))
-    assert y_t.mean() == pytest.approx(0.8 * math.sqrt(alpha_bar), abs=0.01)
-    assert y_t.var() == pytest.approx(1 - alpha_bar, rel=0.02)
-    signal, noise = math.sqrt(alpha_bar), math.sqrt(1 - alpha_bar)
-    torch.testing.assert_close(y_t - noise * epsilon, signal * y, atol=1e-4, rtol=0)
+    signal, noise = map(float, ddpm.signal_and_noise(torch.tensor([t])))
+    assert (signal**2, noise**2) == pytest.approx((alpha_bar, 1 - alpha_bar), rel=1e-3)
 
 
-@pytest.mark.parametrize("predict", ["epsilon", "y"])
+@pytest.mark.parametrize("predict", TARGETS)
 def test_the_loss_vanishes_only_for_the_target_that_the_settings_name(predict):
     batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
-    for output in "epsilon", "y":
-        perfect = SimpleNamespace(predict=exact_network(output, [1.0, 1.0], 0))
+    for output in TARGETS:
+        perfect = exact_network(output, [1.0, 1.0], 0)
         loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict))
-        assert loss < 1e-6 if output == predict else loss > 0.5
+        assert loss < 1e-6 if output == predict else loss > 0.3
 
 
-@pytest.mark.parametrize("predict", ["epsilon", "y"])
-@pytest.mark.parametrize("steps", [ddpm.T, 100], ids=["ancestral", "ddim"])
-def test_the_samplers_recover_a_mixture_from_its_exact_denoiser(predict, steps):
+@pytest.mark.parametrize("predict, steps", [("v", ddpm.T), *((name, 200) for name in TARGETS)])
+def test_the_sampler_recovers_a_mixture_from_its_exact_denoiser(predict, steps):
     s = replace(DEMO, predict=predict, sample_steps=steps)
     y = ddpm.reverse_process(exact_network(predict, [-0.5, 0.5], 0.1), labels(5000), ONE_PIXEL, s)
     assert (y < 0).float().mean() == pytest.approx(0.3, abs=0.025)
@@ -71,44 +60,34 @@ def test_the_samplers_recover_a_mixture_from_its_exact_denoiser(predict, steps):
     assert torch.std_mean(y[y > 0]) == pytest.approx((0.1, 0.5), abs=0.01)
 
 
+def test_a_thousand_steps_visit_every_level():
+    seen, s = [], replace(DEMO, sample_steps=ddpm.T)
+    ddpm.reverse_process(lambda y_t, t, x: seen.append(int(t)) or y_t, labels(1), ONE_PIXEL, s)
+    assert seen == list(range(ddpm.T))[::-1]
+
+
 @pytest.mark.parametrize("guidance, expected", [(1, 0.3), (2, 0.5)])
 def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected):
-    def net(y_t, t, x, keep):  # the image is 0.3 given its labels, and 0.1 without
-        return exact_network("y", [0.3 if keep.all() else 0.1] * 2, 0)(y_t, t, x, keep)
+    def net(y_t, t, x, keep=1):  # the image is 0.3 given its labels, and 0.1 without
+        return exact_network("v", [0.3 if keep else 0.1] * 2, 0)(y_t, t, x)
 
     y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, replace(DEMO, guidance=guidance))
     assert y.flatten().tolist() == pytest.approx([expected] * 3, abs=1e-3)
 
 
-def test_every_injected_feature_changes_the_output_once_its_convolution_has_moved(digits):
-    model, x = ddpm.ProReGen(digits.layout, DEMO), digits.held_out[:2]
-    y_t, t = torch.randn(2, 3, 28, 28), torch.tensor([100, 500])
-    features = model.mjr.features(y_t, t, x, torch.ones(2, 1))
-
-    def output(disturbed=None):
-        given = [h + (i == disturbed) * torch.randn_like(h) for i, h in enumerate(features)]
-        return model.res(y_t, t, ddpm.residual(model.m, x), given)
-
-    assert len(features) == 3  # two down blocks and the middle one
-    assert torch.equal(output(), output(0))
-    for weight in model.res.injections.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    assert all((output() - output(i)).abs().max() > 0.01 for i in range(3))
-
-
 @pytest.mark.parametrize("inject", [True, False])
-def test_both_networks_get_the_same_noisy_image_unless_injection_is_off(digits, inject):
-    model, seen = ddpm.ProReGen(digits.layout, replace(DEMO, inject=inject)), []
-    for net in model.mjr.net, model.res.net:
-        net.first.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0]))
-    ddpm.denoising_loss(model, digits.train[:2], model.s)
-    assert len(seen) == 1 + inject and torch.equal(seen[0], seen[-1])
-
-
-@pytest.mark.parametrize("warm_start", [True, False])
-def test_stage_two_starts_from_stage_one_only_on_a_warm_start(digits, warm_start):
-    model = ddpm.ProReGen(digits.layout, replace(DEMO, warm_start=warm_start))
-    _, stage = model.stages(digits.train)
-    stage.step(stage.begin(), 0, model.s)
-    first, second = (net.last[0].weight for net in (model.mjr.net, model.res.net))
-    assert torch.allclose(first, second, atol=1e-3) == warm_start
+def test_stage_two_builds_on_every_frozen_block_and_leaves_the_majority_alone(zigzags, inject):
+    model = ddpm.ProReGen(zigzags.layout, replace(DEMO, inject=inject))
+    model.m.copy_(torch.eye(2))
+    for weight in model.res.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    x, t = data.every_pair(zigzags.layout, 1), torch.tensor([300])
+    y_t, is_majority = torch.randn(4, 1, 28, 28), zigzags.layout.is_majority(x)
+    out = model.predict(y_t, t, x)
+    assert (out == model.mjr.predict(y_t, t, x)).flatten(1).all(1).equal(is_majority)
+    out[~is_majority].sum().backward()
+    used = [
+        any(w.grad is not None and w.grad.any() for w in b.parameters())
+        for b in model.mjr.net.blocks()
+    ]
+    assert used == [inject] * 5

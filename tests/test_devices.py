@@ -13,14 +13,11 @@ from helpers import run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import ddpm
 import gan
-import metrics
-from beyond import plus
-from data import InputError
-from records import capture, devices
-from tools import check, estimate, models
-from tools.benchmarks.rehearsal import Rehearsal, made_up, rehearse
+from support import capture, devices, notebook
+from support.errors import InputError
+from tools import check, estimate, scripts
+from tools.rehearsal import Rehearsal, made_up
 
 ROOT = Path(__file__).parent.parent
 
@@ -57,16 +54,46 @@ class Tape(TorchDispatchMode):
         self.is_fresh = False
 
 
-@pytest.mark.parametrize("name", [*models.SCRIPTS, "gan plus", "ddpm plus"])
+@pytest.mark.parametrize("name", scripts.OURS)
 def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, monkeypatch, name):
     monkeypatch.setattr(capture, "CudaGraph", Tape)
     monkeypatch.setattr(capture, "WARM_UP", 1)
-    s = replace(models.SCRIPTS[name.split()[0]].PRESETS["demo"], batch2=2, steps2=10)
+    s = replace(scripts.OURS[name].preset("demo", "cmnist"), batch2=2, steps2=10)
     s = replace(s, steps1=10 * bool(s.steps1))  # so that the rates fall meanwhile
-    s = plus.adapted(s) if "plus" in name else s
     eager, graph = (check.losses_of(s, Rehearsal("cpu", 10, capture=on)) for on in (False, True))
     torch.testing.assert_close(graph, eager, rtol=1e-2, atol=1e-3)
     assert len(graph.unique()) > len(graph) / 2
+
+
+def test_recorded_sampling_draws_what_eager_sampling_does(family, monkeypatch):
+    monkeypatch.setattr(capture, "CudaGraph", Tape)
+    monkeypatch.setattr(capture, "WARM_UP", 0)
+    s = family.PRESETS["demo"]
+    check.compare_samples(s, torch.device("cpu"), n=500)
+
+
+def test_the_first_working_card_is_taken_and_a_busy_one_is_no_reason_for_the_cpu(monkeypatch):
+    faults = ["CUDA error: out of memory", None]
+    monkeypatch.setattr(devices, "cards", lambda: 2)
+    monkeypatch.setattr(devices, "fault_of", faults.__getitem__)
+    assert devices.device_named("auto") == torch.device("cuda", 1)
+    faults[1] = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+    with pytest.raises(InputError, match="cuda:0: .*out of memory.*--device cpu"):
+        devices.device_named("auto")
+
+
+def test_adams_moments_follow_their_weights_onto_another_device():
+    steps = []
+    for order in torch.contiguous_format, torch.channels_last:
+        torch.manual_seed(0)
+        net, y = torch.nn.Conv2d(3, 2, 3), torch.rand(1, 3, 5, 5)
+        gan.descend(before := gan.adam(net), net(y).square().sum(), 0.1)
+        notebook.restore(
+            after := gan.adam(net.to(memory_format=order)), before.state_dict()["state"]
+        )
+        gan.descend(after, net(y).square().sum(), 0.1)
+        steps.append(net.weight)
+    torch.testing.assert_close(*steps)
 
 
 @pytest.fixture
@@ -95,14 +122,14 @@ def test_a_card_that_torch_cannot_use_stops_the_grid_with_its_remedy(card, capsy
     card(line)
     with pytest.raises(InputError, match=f"driver {line.split(', ')[1]}.*{remedy}.*\nPRESET=small"):
         check.main(["--find-preset"])
-    assert metrics.parse_device("auto").type == "cpu" and remedy in capsys.readouterr().err
+    assert devices.device_named("auto").type == "cpu" and remedy in capsys.readouterr().err
 
 
 def test_mps_is_the_default_where_it_is_and_refuses_compile(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert metrics.parse_device("auto").type == metrics.parse_device("mps").type == "mps"
+    assert devices.device_named("auto").type == devices.device_named("mps").type == "mps"
     with pytest.raises(InputError, match="Leave it out on MPS"):
-        gan.main(["--compile"])
+        gan.SCRIPT.main(["--compile"])
 
 
 def test_tf32_is_switched_without_a_warning_and_back():
@@ -124,19 +151,8 @@ def test_help_is_printed_in_a_windows_code_page():
     assert result.returncode == 0 and b"--m-error" in result.stdout
 
 
-def test_each_u_net_denoises_only_its_own_rows(digits):
-    model, rows = ddpm.ProReGen(digits.layout, replace(ddpm.PRESETS["demo"], sample_steps=1)), {}
-    model.m.copy_(torch.eye(10))
-    for name in "mjr", "res":
-        last = getattr(model, name).net.last
-        last.register_forward_pre_hook(lambda net, h, name=name: rows.update({name: len(h[0])}))
-    metrics.generate(model.sample, metrics.every_pair(digits, 1), 0, "cpu")
-    assert rows == {"mjr": 10, "res": 90}
-    assert len(model.sample(metrics.every_pair(digits, 1)[:1])) == 1  # none for the second
-
-
 def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, capsys):
-    rates = estimate.cache(lambda s, is_captured, device: ({"I": 1.0, "II": 2.0}, 0.5))
+    rates = estimate.cache(lambda s, is_captured, device: ({"I": 1.0, "II": 2.0}, 0.5, 0))
     monkeypatch.setattr(estimate, "rates", rates)
     monkeypatch.setattr(estimate, "scoring_rates", lambda *args: (1800.0, 0.0))
     line = "python gan.py --steps1 3600 --steps2 1800 --samples 3600 --seed"
@@ -156,10 +172,10 @@ def test_the_check_passes_on_a_cpu(tiny_presets, quick_runs, monkeypatch, capsys
 
 @pytest.mark.parametrize("name", ["vae", "gan", "ddpm"])
 def test_for_the_comparison_another_device_gets_every_draw_from_the_cpu(tiny_presets, name):
-    s, states = models.SCRIPTS[name].PRESETS["demo"], []
+    s, states = scripts.OURS[name].preset("demo", "cmnist"), []
     for device in "cpu", "meta":
         with check.DrawnOnTheCpu():
-            rehearse(*made_up("cmnist"), s, Rehearsal(device, 1))
+            Rehearsal(device, 1).rehearse(*made_up("cmnist"), s)
         states.append(torch.get_rng_state())
     assert torch.equal(*states)
 
@@ -175,8 +191,8 @@ def test_a_gpu_gives_the_cpus_losses_and_resumes(device, data_dir):
 
 @pytest.mark.parametrize("device", GPUS)
 def test_a_gpus_run_is_sampled_on_a_cpu(family, device):
-    run(family, "run", "--device", device, *["--compile"] * (device == "cuda"))
-    family.main(["--sample", "run", "--samples", "2", "--device", "cpu"])
+    run(family, "run", "--device", device)
+    family.SCRIPT.main(["--sample", "run", "--samples", "2", "--device", "cpu"])
     assert len(list(Path("samples").glob("*.png"))) == 2
 
 

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-import data
 from tools import rows, tables
 
 
@@ -16,17 +15,8 @@ def test_every_table_of_scores_is_what_the_rows_give(page):
     assert tables.written(text, rows.pool(rows.read(tables.ROWS))) == text, "run tools.tables"
 
 
-def test_no_experiment_is_left_out_of_the_page_of_every_run():
-    marked = tables.MARKED.finditer((tables.ROOT / "docs/runs.md").read_text("utf-8"))
-    page = "".join(found[0] for found in marked if found[2] in tables.SECTIONS)
-    for e in rows.pool(rows.read(tables.ROWS)):
-        title = e.title + ("" if e.preset == "small" else f" (`{e.preset}`)")
-        if e.dataset in data.DATASETS:
-            assert page.count(f"| {e.dataset} {e.corr} | {title} |") == 1, e
-
-
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in tables.ROOT / "README.md", *tables.ROOT.glob("docs/*.md"):
+    for page in *tables.ROOT.glob("*.md"), *tables.ROOT.glob("docs/*.md"):
         for path, heading in re.findall(
             r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")
         ):
@@ -43,6 +33,6 @@ def test_the_map_from_equations_names_code_that_exists():
     assert len(found) > 15
     for module, path in found:
         first, *members = path.split(".")
-        thing = vars(importlib.import_module(module))[first]  # and not by being forwarded
+        thing = vars(importlib.import_module(module))[first]
         for member in members:
             thing = getattr(thing, member)

@@ -1,85 +1,87 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
 import torch
 
 import data
-import metrics
-from scoring import downstream
-from tools import downstream as command
-
-
-def test_the_three_ways_draw_the_majority_as_often_as_they_should(digits):
-    sets = downstream.training_sets(digits, digits.oracle_train[:2000])
-    shares = [
-        float(chance[digits.layout.is_majority(split)].sum() / chance.sum())
-        for split, chance in sets.values()
-    ]
-    assert shares == pytest.approx([0.955, 0.1, 0.1], abs=1e-3)
-    assert [len(split) for split, _ in sets.values()] == [4000, 4000, 6000]
-
-
-def test_accuracy_is_the_mean_and_the_worst_of_the_pairs(digits):
-    def always_seven(y):
-        return torch.eye(10)[7].expand(len(y), -1)
-
-    scores = downstream.accuracy(always_seven, digits, "cpu")
-    assert scores == pytest.approx({"mean": 0.1, "worst": 0})
+from support import runs, verdict
+from tools import downstream
 
 
 def test_perfect_samples_help_the_classifier(digits, monkeypatch):
-    monkeypatch.setattr(downstream, "BATCH", 32)
-    monkeypatch.setattr(downstream, "SEEDS", 2)
-    run = Path("run")
-    run.mkdir()
+    monkeypatch.setattr(verdict, "BATCH", 32)
+    monkeypatch.setattr(verdict, "SEEDS", 2)
+    Path("run").mkdir()
     settings = {"dataset": "cmnist", "corr": 0.99, "preset": "demo", "seed": 0}
-    metrics.save_results(run / "results.json", {"settings": settings})
-    data.save_npz(run / "samples.npz", digits.oracle_train)
-    command.main(["run", "--steps", "100", "--device", "cpu"])
-    scores = json.loads((run / "downstream.json").read_text())["accuracy"]
-    assert scores["with samples"]["mean"] > scores["re-weighted"]["mean"] + 0.05
-    assert scores["re-weighted"]["mean"] > scores["biased"]["mean"] + 0.05
+    runs.save_results(Path("run/results.json"), {"settings": settings})
+    data.save_npz(Path("run/samples.npz"), digits.oracle_train)
+    downstream.main(["run", "--steps", "100", "--device", "cpu"])
+    scores = json.loads(Path("run/downstream.json").read_text())["accuracy"]
+    assert scores["with samples"]["rare"] > scores["re-weighted"]["rare"] + 0.05
+    assert scores["re-weighted"]["rare"] > scores["biased"]["rare"] + 0.05
+
+
+def held_out(n):
+    pair = torch.arange(n) % 4
+    return verdict.Examples(torch.zeros(n, 1, 8, 8), pair // 2, pair, (pair == 1) | (pair == 2))
+
+
+def right(n, usual, rare):
+    """Five seeds' answers. They mostly agree on which images are hard."""
+    hardness = (
+        torch.rand(n, generator=torch.Generator().manual_seed(1)) + 0.1 * torch.rand(5, n)
+    ) % 1
+    return (hardness < torch.where(held_out(n).is_rare, rare, usual)).float()
 
 
 @pytest.mark.parametrize(
-    "ours, n, verdict",
+    "n, rival, ours, said",
     [
-        (0.85, 300, "helps: \\+0.25 .* colour jitter"),
-        (0.62, 300, "does not help measurably"),
-        (0.30, 60, "does not help:"),
-        (0.70, 60, "too few .* has 60, and 200"),
-        (1.00, 12, "too few"),
+        (400, (0.95, 0.6), (0.95, 0.75), "helps: +0.1"),
+        (400, (0.95, 0.6), (0.95, 0.6), "does not help: "),
+        (400, (0.95, 0.6), (0.95, 0.4), "does not help: -0.2"),
+        (24, (0.95, 0.6), (0.95, 0.7), "cannot tell, with too few held-out images"),
+        (2000, (0.95, 0.05), (0.5, 0.5), "no better than chance"),  # labels that no picture shows
+        (2000, (0.95, 0.05), (0.3, 0.7), "no better than chance"),
     ],
 )
-def test_the_verdict_is_against_the_best_rival_and_within_the_margin_there_is_none(
-    ours, n, verdict
-):
-    worst = {"biased": 0.5, "re-weighted": 0.55, "jitter": 0.6, "with samples": ours}
-    scores = {
-        way: downstream.pooled([{"mean": 0.9, "worst": w - by} for by in (0.01, 0, -0.01)], n)
-        for way, w in worst.items()
-    }
-    assert re.match(verdict, downstream.verdict(scores, n))
+def test_the_verdict_is_against_the_best_rival_on_the_rare_pairs(n, rival, ours, said):
+    ways = {"biased": right(n, 1, 0), "jitter": right(n, *rival), verdict.OURS: right(n, *ours)}
+    text = verdict.verdict(ways, held_out(n), torch.arange(n))
+    assert (
+        said in text and "colour jitter" in text and text.startswith("helps") == ("helps" in said)
+    )
+
+
+def test_the_margin_is_the_usual_one_and_a_patient_counts_once():
+    values = (torch.rand(400) < 0.5).float().expand(5, -1)
+    _, margin, limit = verdict.estimate(values, torch.ones(400), torch.arange(400))
+    assert margin == pytest.approx(1.96 * 0.5 / 20, rel=0.03) and "images" in limit
+    sixfold = verdict.estimate(values.repeat(1, 6), torch.ones(2400), torch.arange(400).repeat(6))
+    assert sixfold[1] == pytest.approx(margin)
+
+
+def test_accuracy_is_the_mean_and_the_worst_of_the_pairs():
+    held = held_out(40)
+    scores = verdict.accuracy((held.pair != 2).float().expand(5, -1), held, torch.arange(40))
+    assert [scores[key] for key in ("mean", "rare", "worst")] == pytest.approx([0.75, 0.5, 0])
 
 
 def test_jitter_turns_the_hue_a_little_and_leaves_grey_grey():
-    y = downstream.jittered(
+    y = verdict.jittered(
         torch.tensor([[0.0, 0, 0], [0, -0.6, -0.6]]).repeat(500, 1)[:, :, None, None]
     ).flatten(1)
     assert y[::2].std(1).max() < 1e-6 and y[::2].std() > 0.1
     assert (y[1::2].argmax(1) == 0).all() and (y[1::2, 1] - y[1::2, 2]).std() > 0.1
 
 
-def test_group_dro_leans_on_the_pair_that_does_worst():
-    """Every image is the same. One pair has x1 = 1 and two have x1 = 0, all equally often."""
-    layout = data.Layout(("a", "b"), ("p", "q"), ("s", "t"), (0, 1), 1, 8)
-    split = data.Split(
-        **vars(data.asking_for(layout, torch.arange(3))), images=torch.zeros(3, 1, 8, 8)
-    )
-    for dro, expected in (None, 1 / 3), ((layout, 0.0), 0.48):
-        net = downstream.classifier(layout)
-        downstream.fit(net, split, torch.ones(3), 400, "cpu", dro=dro)
-        chance = net(data.to_float(split.images)).softmax(1)[0, 1].item()
-        assert chance == pytest.approx(expected, abs=0.05)
+@pytest.mark.parametrize(
+    "way, expected", [("biased", 0.6), ("re-weighted", 1 / 3), ("group DRO", 0.48)]
+)
+def test_each_way_weighs_the_pairs_as_it_should(way, expected):
+    """Every image is the same, so the classifier can only learn how often it meets label 1."""
+    pair = torch.tensor([0, 1, 2, 2, 2])
+    train = verdict.Examples(torch.zeros(5, 1, 8, 8), pair // 2, pair, pair > 0)
+    verdict.fit(net := verdict.classifier(train.images, 2), train, way, 300, dro=0.0)
+    assert net(train.images - 1).softmax(1)[0, 1].item() == pytest.approx(expected, abs=0.05)

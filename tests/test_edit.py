@@ -7,16 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import changed, interrupt, run
+from helpers import InMemory, changed, interrupt, run
 from PIL import Image
 from test_folders import load, picture, table, write
-from test_training import InMemory
 
 import data
-import metrics
 from beyond import edit, edit_files
-from data import InputError
-from tools import models
+from support import runs, show
+from support.errors import InputError
 
 FOLDER = ["--dataset", "set", "--attributes", "shape", "ground", "--corr", "natural"]
 
@@ -33,9 +31,7 @@ def rows(folder):
 
 def test_it_learns_to_recolour_held_out_digits_and_keeps_them(digits, judge):
     s = replace(edit.PRESETS["demo"], steps2=250, width=8, width_d=12, lr_res=4e-3)
-    model, train = models.build(digits.layout, s)
-    model.to(memory_format=torch.channels_last)
-    train(digits.train, InMemory("cpu", 0))
+    model = InMemory().rehearse(digits.layout, digits.train, s)
     _, edits = edit_files.edits_of(model.edit, digits.held_out, digits.layout, 3, 0, "cpu")
     assert judge.correctness(edits)["correctness"] > 0.3  # the sources score 0
 
@@ -43,22 +39,24 @@ def test_it_learns_to_recolour_held_out_digits_and_keeps_them(digits, judge):
 def test_the_judge_gets_held_out_edits_and_the_classifier_training_edits(finished):
     dataset = load()
     for name, part in ("samples.npz", dataset.held_out), ("training-edits.npz", dataset.train):
-        edits = data.load_npz(Path("run", name), dataset.layout)  # after four steps, nearly copies
+        edits = data.load_samples(
+            Path("run", name), dataset.layout
+        )  # after four steps, nearly copies
         sources = part[dataset.layout.is_majority(part)]
         nearest = torch.cdist(
             *(x.images.flatten(1).float() for x in (edits, dataset.train.join(dataset.held_out)))
         )
         assert ((nearest.argmin(1) >= len(dataset.train)) == (part is dataset.held_out)).all()
         assert len(edits) == len(sources) and not dataset.layout.is_majority(edits).any()
-    results = metrics.load_results(Path("run"))
+    results = runs.load_results(Path("run"))
     assert results["majority"] is None and results["minority"]["oracle_too_weak"]
-    assert "unreliable" in metrics.table(results) and Image.open("run/edits.png").width > 500
+    assert "unreliable" in show.table(results) and Image.open("run/edits.png").width > 500
 
 
 def test_balance_names_each_source_and_repeats_the_verdict(finished, capsys):
     capsys.readouterr()
-    edit.main(["--sample", "run", "--balance", "--out", "more"])
-    assert "too few held-out images to tell: a pair has 1, and 200" in capsys.readouterr().out
+    edit.SCRIPT.main(["--sample", "run", "--balance", "--out", "more"])
+    assert "too few held-out images: the rare pairs have 2" in capsys.readouterr().out
     sources = [row["source"] for row in rows("more")]
     assert len(sources) == len(set(sources)) == 20 and set(sources) <= set(load().files)
     for row in rows("more"):
@@ -66,18 +64,18 @@ def test_balance_names_each_source_and_repeats_the_verdict(finished, capsys):
             np.asarray(Image.open(p), float)
             for p in (f"more/{row['file_name']}", f"set/{row['source']}")
         )
-        assert edited.shape == (32, 32, 3) and abs(edited - source[::2, 16:80:2]).mean() < 20
+        assert edited.shape == (32, 32, 3) and abs(edited - source[1::2, 1::3]).mean() < 20
 
 
 def test_the_users_own_files_are_edited_also_at_full_size(finished):
     Path("mine").mkdir()
     picture(1).resize((150, 90)).save("mine/a.png"), picture(2).save("b.jpg")
     argv = ["--sample", "run", "--images", "mine", "b.jpg", "--x1", "a", "--x2"]
-    edit.main([*argv, "v", "--full-size", "--out", "large"])
+    edit.SCRIPT.main([*argv, "v", "--full-size", "--out", "large"])
     assert [row["source"] for row in rows("large")] == [str(Path("mine/a.png")), "b.jpg"]
     large, source = (np.asarray(Image.open(p), float) for p in ("large/000000.png", "mine/a.png"))
     assert large.shape == source.shape and 0 < abs(large - source).mean() < 20
-    edit.main([*argv, "v", "--out", "small"])
+    edit.SCRIPT.main([*argv, "v", "--out", "small"])
     assert Image.open("small/000000.png").size == (32, 32)
     for flags, cause in [
         ([*argv, "u"], "what a usually has"),
@@ -87,9 +85,20 @@ def test_the_users_own_files_are_edited_also_at_full_size(finished):
         ([*argv[:3], "lost.png", *argv[5:], "v"], "lost.png is missing"),
     ]:
         with pytest.raises(InputError, match=cause):
-            edit.main(flags)
+            edit.SCRIPT.main(flags)
 
 
 def test_it_resumes_exactly(finished):
     interrupt(edit, "again", 3, *FOLDER)
     assert not changed(finished, run(edit, "again", *FOLDER))
+
+
+def test_sampling_writes_only_edits_and_none_that_lose_their_object(finished, monkeypatch):
+    edit.SCRIPT.main(["--sample", "run", "--samples", "4"])
+    assert {(row["shape"], row["ground"]) for row in rows("samples")} == {("a", "v"), ("b", "u")}
+    monkeypatch.setattr(edit.ResidualEditor, "edit", lambda self, y, x: torch.rand_like(y))
+    with pytest.raises(InputError, match="cannot do this job: 100% .* --anyway"):
+        edit.SCRIPT.main(["--sample", "run", "--balance", "--out", "more"])
+    assert not Path("more").exists()
+    edit.SCRIPT.main(["--sample", "run", "--balance", "--out", "more", "--anyway"])
+    assert len(rows("more")) == 20

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import run
 
 import data
-from data import InputError
-from imagesets import files
+import gan
+from support import files
+from support.errors import InputError
+from support.notebook import Notebook
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -37,14 +40,37 @@ def test_a_read_only_folder_serves_what_is_cached_and_warns_of_the_rest(monkeypa
     assert "nothing is cached" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_without_flock_nothing_is_locked_and_nothing_goes_stale(monkeypatch, code):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_one_of_two_jobs_is_refused(tiny_presets, quick_runs, monkeypatch, code):
     def no_flock(*args):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", no_flock)
-    with files.locked(Path("lock")) as first, files.locked(Path("lock"), wait=False) as second:
-        assert not first and not second
+    run(gan, "a", "--steps2", "0")
+    save, jobs = Notebook.save, iter([lambda: run(gan, "a", "--steps2", "6")])
+
+    def save_and_meet_another_job(notebook):
+        save(notebook)
+        next(jobs, lambda: None)()
+
+    monkeypatch.setattr(Notebook, "save", save_and_meet_another_job)
+    with pytest.raises(InputError, match="another process has taken a over"):
+        run(gan, "a", "--steps2", "4")
+    assert run(gan, "a")["step"] == 10
+
+
+def test_a_file_that_a_viewer_holds_is_replaced_once_it_lets_go(monkeypatch):
+    refusals, replace = iter([True, True]), os.replace
+
+    def as_on_windows(new, old):
+        if next(refusals, False):
+            raise PermissionError
+        replace(new, old)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr(files.time, "sleep", lambda seconds: None)
+    files.write_whole(Path("grid.png"), b"new")
+    assert Path("grid.png").read_bytes() == b"new"
 
 
 def test_a_preview_replaces_its_own_files_and_nobody_elses():

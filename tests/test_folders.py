@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms
+from helpers import load_set
+from PIL import Image, ImageCms, ImageEnhance, ImageOps
 
 import data
 import gan
 import metrics
-from data import InputError
-from imagesets import pictures
+from support import holdout, pictures
+from support.errors import InputError
 
 N = 40
 PAIRS = [("ab"[i % 2], "uv"[(i % 2 + (i % 8 > 5)) % 2]) for i in range(N)]
@@ -41,7 +42,7 @@ def table(
 
 
 def load(**flags):
-    return data.load("set", attributes=("shape", "ground"), **flags)
+    return load_set("set", attributes=("shape", "ground"), **flags)
 
 
 def numbers(split):
@@ -71,6 +72,16 @@ def assert_read_rightly(dataset, held_out=None):
         ("{i}.png", "path,shape,ground", "D:\\work\\set\\{i}.png,{x1},{x2}"),
         (unicodedata.normalize("NFD", "é{i}.png"), "file_name,shape,ground", "é{i}.png,{x1},{x2}"),
         ("{i}.png", "40\nshape ground", "{i}.jpg  {x1} {x2}"),  # CelebA's list, and its PNG release
+        (
+            "pics/{i}.png",
+            ",file,shape,ground",
+            lambda i, x1, x2, n: f"{(i + 1) % N},lost/pics/{i}.png,{x1},{x2}",
+        ),
+        (
+            "p{i}.png",
+            '"file" "shape" "ground"',
+            '"{i}" "p{i}.png" "{x1}" "{x2}"',
+        ),  # R's write.table
         ("{i}.avif", "file_name,shape,ground", "{i}.avif,{x1},{x2}"),
     ],
 )
@@ -96,27 +107,88 @@ def test_two_readings_are_refused_with_the_flag_that_decides():
 
 
 @pytest.mark.parametrize(
-    "way", ["numbers", "one table", "a table each", "named tables", "no table"]
+    "column, trained, held",
+    [
+        ("split", "0", "1"),
+        ("set", "train", "test"),
+        ("Usage", "Training", "PublicTest"),
+        ("is_valid", "False", "True"),
+        ("is_training_img", "1", "0"),
+        ("purpose", "", "holdout"),
+    ],
 )
-def test_what_the_user_holds_out_is_never_trained_on(way):
-    write(
-        {
-            "numbers": "{i}.png",
-            "named tables": "{i}.png",
-            "no table": "{split}/{x1}/{x2}/{i}.png",
-        }.get(way, "{split}/{i}.png")
+def test_a_split_column_is_known_by_its_values(column, trained, held):
+    write()
+    table(
+        f"file_name,shape,ground,{column}",
+        lambda i, x1, x2, n: f"{i}.png,{x1},{x2},{[trained, held][n]}",
     )
-    if way == "numbers":
-        table("file_name,shape,ground,split", "{i}.png,{x1},{x2},{n}")
-    elif way == "one table":
-        table()
-    elif way != "no table":
-        name = "set/{}/metadata.csv" if way == "a table each" else "set/labels_{}.csv"
-        (
-            table(name=name.format("train"), rows=range(32)),
-            table(name=name.format("test"), rows=range(32, N)),
-        )
     assert_read_rightly(load(), held_out=range(32, N))
+
+
+@pytest.mark.parametrize("other", ["test", "holdout", "site B"])
+@pytest.mark.parametrize("tables", ["set/all.csv", "set/{}/metadata.csv", "set/faces_{}.csv", None])
+def test_a_split_is_known_by_its_place(tables, other):
+    write("{split}/{i}.png" if tables else "{split}/{x1}/{x2}/{i}.png")
+    Path("set/test").rename(f"set/{other}")
+    if tables == "set/all.csv":
+        table(name=tables)
+    elif tables:
+        table(name=tables.format("train"), rows=range(32))
+        table(name=tables.format(other), rows=range(32, N))
+    assert_read_rightly(load(), held_out=range(32, N))
+
+
+def test_json_lines_whose_first_row_has_no_split():
+    write()
+    rows = [{"file_name": f"{i}.png", "shape": a, "ground": b} for i, (a, b) in enumerate(PAIRS)]
+    rows[32:] = [row | {"split": "test"} for row in rows[32:]]
+    Path("set/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert_read_rightly(load(), held_out=range(32, N))
+
+
+def test_what_may_be_a_split_is_refused_with_the_flag_that_decides():
+    write()
+    table(
+        "file_name,shape,ground,vehicle",
+        lambda i, x1, x2, n: f"{i}.png,{x1},{x2},{['train', 'bus'][n]}",
+    )
+    with pytest.raises(InputError, match="'vehicle' has bus, train.*--split none"):
+        load()
+    assert_read_rightly(load(split="vehicle"), held_out=range(32, N))
+    assert sorted(numbers(load(split="none").held_out)) != list(range(32, N))
+
+
+def test_our_own_output_is_not_taken_for_data(tiny_presets, hasty_oracle, monkeypatch):
+    write("{x1}/{x2}/{i}.png")
+    flags = ["--dataset", ".", "--attributes", "shape", "ground", "--preset", "demo"]
+    with monkeypatch.context() as patch:
+        patch.chdir("set")
+        run = gan.SCRIPT.main(flags)
+        gan.SCRIPT.main(["--sample", str(run), "--balance"])
+        data.main(flags)
+    assert_read_rightly(load())
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda t: t.encode("utf-16"), "not UTF-8"),
+        (
+            lambda t: (
+                t.replace("3.png,b,v,", '3.png,b,v,"big', 1)
+                .replace("5.png,b,v,", '5.png,b,v,12"', 1)
+                .encode()
+            ),
+            "row 5: a quote is not closed",
+        ),
+    ],
+)
+def test_a_text_table_that_cannot_be_read_names_the_true_cause(spoil, cause):
+    write(), table("file,shape,ground,note", "{i}.png,{x1},{x2},", "set/labels.txt")
+    Path("set/labels.txt").write_bytes(spoil(Path("set/labels.txt").read_text()))
+    with pytest.raises(InputError, match=cause):
+        load()
 
 
 def test_a_namesake_does_not_stand_in_for_a_lost_file():
@@ -126,10 +198,21 @@ def test_a_namesake_does_not_stand_in_for_a_lost_file():
         load()
 
 
-def test_a_class_may_be_called_train():
+@pytest.mark.parametrize("names", [("bus", "train"), ("invalid", "valid")])
+def test_a_class_may_have_a_splits_name(names):
     write("{x1}/{x2}/{i}.png")
-    Path("set/a").rename("set/train")
-    assert load().layout.x1_names == ("b", "train")
+    for old, new in zip("ab", names, strict=True):
+        Path("set", old).rename(f"set/{new}")
+    dataset = load()
+    assert dataset.layout.x1_names == names and len(dataset.train) == 32
+    assert f"shape is the outer folder: {', '.join(names)}" in data.describe(dataset)
+
+
+def test_folders_that_only_say_whether_a_pair_is_usual_are_no_labels():
+    write("{x1}/{x2}/{i}.png")
+    Path("set/a").rename("set/align"), Path("set/b").rename("set/conflict")
+    with pytest.raises(InputError, match="align and conflict are no labels"):
+        load()
 
 
 def test_swap_keeps_each_level_of_subfolders_with_its_attribute():
@@ -153,35 +236,76 @@ def test_copies_and_groups_stay_on_one_side():
     table("file_name,shape,ground,split", "{i}.png,{x1},{x2},{n}")
     assert len(load().held_out) == 0 and "Left out: 8 rows held out" in data.describe(load())
 
-    (
-        write(),
-        table("file_name,shape,ground,patient", lambda i, x1, x2, n: f"{i}.png,{x1},{x2},{i // 2}"),
-    )
-    dataset = load(group="patient")
-    held, trained = ({i // 2 for i in numbers(part)} for part in (dataset.held_out, dataset.train))
-    assert held and not held & trained
+
+def compressed(image):
+    image.save(saved := io.BytesIO(), "JPEG", quality=50)
+    return Image.open(saved)
 
 
 @pytest.mark.parametrize(
-    "value, what",
+    "change",
     [
-        ("NA", "a placeholder"),
-        ("u|v", "a list"),
-        ("u.", "another spelling"),
-        ("-1", "a placeholder"),
+        ImageOps.mirror,
+        compressed,
+        lambda image: image.crop((1, 0, 32, 31)).resize((32, 32)),
+        lambda image: ImageEnhance.Brightness(image).enhance(1.05),
+        lambda image: image.convert("L").convert("RGB"),
     ],
 )
-def test_a_doubtful_value_is_warned_of_and_can_be_ignored(value, what):
+def test_a_changed_copy_is_found_and_another_picture_is_not(change):
+    both = np.stack([picture(i) if i < 100 else change(picture(i - 100)) for i in range(200)])
+    groups = holdout.joined(holdout.copies(torch.from_numpy(both).permute(0, 3, 1, 2)), 200)
+    assert groups[:100].equal(groups[100:]) and len(groups.unique()) == 100
+
+
+@pytest.mark.parametrize("tie", ["a column", "a folder", "a file's name"])
+def test_a_patients_images_stay_on_one_side_unasked(tie):
+    name = {"a folder": "p{0}/{1}.png", "a file's name": "{0}_{1}.png"}.get(tie, "{1}.png").format
+    for i in range(N):
+        Path("set", name(i // 2, i)).parent.mkdir(parents=True, exist_ok=True)
+        picture(i).save(Path("set", name(i // 2, i)))
+    cell = lambda i: i // 2 if tie == "a column" else i % 3  # noqa: E731
+    table(
+        "file_name,shape,ground,who", lambda i, x1, x2, n: f"{name(i // 2, i)},{x1},{x2},{cell(i)}"
+    )
+    dataset = load()
+    held, trained = ({i // 2 for i in numbers(part)} for part in (dataset.held_out, dataset.train))
+    assert held and not held & trained and "Kept on one side" in data.describe(dataset)
+
+
+def test_the_users_split_loses_a_trained_patient_and_keeps_a_shared_age():
+    write()
+    for column, held_out in ("patient_id", 0), ("age", 8):
+        table(
+            f"file_name,shape,ground,split,{column}",
+            lambda i, x1, x2, n: f"{i}.png,{x1},{x2},{n},{i % 20}",
+        )
+        assert len(load().held_out) == held_out
+
+
+@pytest.mark.parametrize("value", ["NA", "n.a.", "TBD", "#VALUE!", "?", "u|v", "none", "-1", "u/v"])
+def test_a_gap_or_a_list_is_no_class(value):
     (
         write(),
         table(row=lambda i, x1, x2, n: f"{i}.png,{x1},{value if i < 3 else '' if i == 3 else x2}"),
     )
-    assert f"{value!r} looks like {what}" in data.describe(load())
-    text = data.describe(load(ignore=[value]))
+    flags = {}
+    if value in ("none", "-1", "u/v"):  # these can be meant
+        with pytest.raises(InputError, match="in 3 rows, which may be no class.*--classes"):
+            load()
+        flags = {"ignore": [value]}
+    text = data.describe(dataset := load(**flags))
     assert f"3 rows with the label {value!r}" in text and "1 rows with an empty label" in text
-    assert "looks like" not in text
-    with pytest.raises(InputError, match="no row has that label"):
+    assert dataset.layout.x2_names == ("u", "v") and value in load(classes=[value]).layout.x2_names
+    with pytest.raises(InputError, match="no row has the label 'w'"):
         load(ignore=["w"])
+
+
+def test_numbers_are_one_class_however_written_and_sort_as_numbers():
+    write(), table(row=lambda i, x1, x2, n: f"{i}.png,{-1 if x1 == 'a' else 1},{i % 12}{'.0' * n}")
+    layout = load().layout
+    assert layout.x1_names == ("-1", "1") and layout.x2_names == tuple(map(str, range(12)))
+    assert "5" not in load(ignore=["5.0"]).layout.x2_names
 
 
 def test_bins_are_quantiles_named_by_their_ranges():
@@ -212,6 +336,10 @@ def test_deep_pixels_get_one_scale_for_the_set():
     grey = dataset.train.join(dataset.held_out).images[:, 0, 0, 0].sort().values
     assert grey.tolist() == [round(255 * i / 39) for i in range(N)]
     assert "30000 is black and 30390 is white" in data.describe(dataset)
+    burnt_in = np.full((32, 32), 30_000, np.uint16)
+    burnt_in[:4, :8] = 65_535
+    Image.fromarray(burnt_in).save("set/0.png")
+    assert load().layout.levels == dataset.layout.levels
 
 
 def test_one_message_names_every_bad_file_and_they_can_be_skipped():
@@ -232,7 +360,7 @@ def test_pixels_are_cached_by_content_and_an_edit_of_the_same_length_shows(monke
     write("{i}.bmp"), table(row="{i}.bmp,{x1},{x2}")
     first, old = load(data_dir=tmp_path), load(reader=1).layout
     with monkeypatch.context() as patch:
-        patch.setattr(pictures, "square", None)
+        patch.setattr(pictures, "as_shown", None)
         assert torch.equal(load(data_dir=tmp_path).train.images, first.train.images)
     picture(99).save("set/0.bmp")
     assert load(data_dir=tmp_path).layout.source != first.layout.source
@@ -247,10 +375,10 @@ def test_a_folder_is_taken_as_it_is_and_unseen_pairs_count_for_balance():
 def test_a_runs_reading_is_stored_and_its_sampled_folder_is_scored(tiny_presets, hasty_oracle):
     write(), table(row=lambda i, x1, x2, n: f"{i}.png,{x1},{x2 if i else '../NA'}")
     flags = ["--dataset", "set", "--attributes", "shape", "ground", "--ignore", "../NA"]
-    gan.main([*flags, "--preset", "demo"])
+    gan.SCRIPT.main([*flags, "--preset", "demo"])
     (run,) = Path("runs").iterdir()
     assert "NA" not in run.name
-    gan.main(["--sample", str(run), "--samples", "100"])
+    gan.SCRIPT.main(["--sample", str(run), "--samples", "100"])
     metrics.main([str(run)])
     metrics.main(["samples", *flags, "--out", "scores.json"])
     assert json.loads(Path("scores.json").read_text())["minority"]["n_judged"] == 50

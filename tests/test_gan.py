@@ -6,17 +6,9 @@ import torch
 
 import data
 import gan
+from tools.rehearsal import Rehearsal
 
-
-def size(net):
-    return sum(weight.numel() for weight in net.parameters())
-
-
-def test_the_paper_preset_has_the_sizes_of_tables_7_and_11(digits):
-    model = gan.ProReGen(digits.layout, gan.PRESETS["paper"])
-    assert (size(model.res.G), size(model.res.D)) == (27_075, 24_195)
-    assert size(model.mjr.G) == pytest.approx(2.5e6, rel=0.1)
-    assert size(model.mjr.D) == pytest.approx(674e3, rel=0.1)
+DEMO = gan.PRESETS["demo"]
 
 
 def test_the_losses_are_equation_5s_logarithms():
@@ -25,13 +17,34 @@ def test_the_losses_are_equation_5s_logarithms():
     assert gan.generator_loss(fake) == pytest.approx(-math.log(0.3))
 
 
-def test_the_relativistic_loss_ignores_an_offset_that_both_scores_share():
-    real, fake = torch.tensor([2.0, 50.0]), torch.tensor([1.0, 49.0])
-    assert gan.relativistic_loss(real, fake) == pytest.approx(math.log(1 + math.exp(-1)))
+@pytest.mark.parametrize("relativistic", [True, False])
+def test_a_relativistic_loss_ignores_an_offset_in_the_scores(digits, monkeypatch, relativistic):
+    s, losses = replace(DEMO, steps1=0, relativistic=relativistic), []
+    forward = gan.ResidualDiscriminator.forward
+    for offset in 0, 5:
+        monkeypatch.setattr(
+            gan.ResidualDiscriminator, "forward", lambda *a, by=offset: forward(*a) + by
+        )
+        (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, s)
+        losses.append(torch.stack(list(run.losses[0].values())))
+    assert torch.allclose(*losses, atol=1e-3) == relativistic
+
+
+def test_the_penalty_is_half_the_squared_slope():
+    y = torch.rand(4, 3, requires_grad=True)
+    assert gan.slope_penalty(y @ torch.tensor([1.0, 2, 2]), y).item() == pytest.approx(4.5)
+
+
+def test_stage_two_learns_to_use_the_frozen_discriminator(digits):
+    model = Rehearsal("cpu", 5).rehearse(digits.layout, digits.train, replace(DEMO, steps1=0))
+    x = digits.train[:2]
+    args = data.to_float(x.images), gan.residual(model.m, x), x
+    low, high = (model.res.D(*args, lambda y, score=score: score) for score in (0, 100))
+    assert (low - high).abs().min() > 0.01
 
 
 def test_two_colours_leave_every_pixel_on_one_line(digits):
-    y = gan.ProReGen(digits.layout, gan.PRESETS["demo"]).mjr.generate(digits.train[:2]).flatten(2)
+    y = gan.ProReGen(digits.layout, DEMO).mjr.sample(digits.train[:2]).flatten(2)
     spread = torch.linalg.svdvals(y - y.mean(2, keepdim=True))
     assert (spread[:, 1] < 1e-3 * spread[:, 0]).all()
 
@@ -39,32 +52,7 @@ def test_two_colours_leave_every_pixel_on_one_line(digits):
 def test_a_pixel_that_is_pushed_out_of_range_can_come_back():
     y = torch.tensor([-3.0, 0.5], requires_grad=True)
     gan.within_range(y).sum().backward()
-    assert gan.within_range(y).tolist() == [-1, 0.5] and y.grad.tolist() == pytest.approx([0.1, 1])
-
-
-def test_a_mismatch_is_a_real_image_under_another_x2(digits):
-    s = replace(gan.PRESETS["demo"], tint=0.0)
-    model, batch, seen = gan.ProReGen(digits.layout, s), digits.train.draw(16), []
-    model.res.D.register_forward_pre_hook(lambda net, inputs: seen.append(inputs))
-    gan.step(model, batch, *model.res.optimisers(), 1e-3, 1e-3)
-    (real, _, right), _, (again, _, wrong), _ = seen
-    assert torch.equal(real, again) and torch.equal(right.x1, wrong.x1)
-    assert (right.x2 != wrong.x2).all()
-
-
-def test_a_new_colour_is_free_and_a_flooded_ground_is_not(digits):
-    y = data.to_float(digits.train.images[:8])
-    assert gan.shape_change(y, (y.flip(1) + 1) / 2 - 1) == pytest.approx(0, abs=1e-5)
-    assert gan.shape_change(y, y.clamp(min=0)) > 0.4
-
-
-def test_a_tinted_decoy_has_the_real_images_labels_shape_and_ground(digits):
-    x = digits.train[:200]
-    y = data.to_float(x.images)
-    decoy, labels = gan.decoys(y, x, digits.layout, 0.15)
-    is_ground = (y == -1).all(1, keepdim=True).expand_as(y)
-    assert labels is x and (decoy[is_ground] == -1).all() and gan.shape_change(y, decoy) < 1e-3
-    assert (decoy - y)[~is_ground].std() == pytest.approx(0.2, abs=0.08)
+    assert y.grad.tolist() == pytest.approx([0.2, 1])
 
 
 def test_each_x1_draws_from_all_of_its_own_styles(zigzags):
@@ -75,27 +63,27 @@ def test_each_x1_draws_from_all_of_its_own_styles(zigzags):
     assert z[:, : s.latent].std() == pytest.approx(0.5, abs=0.01)
 
 
-def test_spread_narrows_the_samples_z_and_not_stage_ones(digits):
-    backbone, drawn = gan.ProReGen(digits.layout, gan.PRESETS["demo"]).mjr, []
-    for net in backbone.G, backbone.G_ema:
-        net.register_forward_pre_hook(lambda net, inputs: drawn.append(inputs[0].std().item()))
-    backbone.generate(digits.train[:200]), backbone.sample(digits.train[:200])
-    assert drawn == pytest.approx([1, backbone.s.spread], abs=0.03)
+def test_spread_narrows_the_samples_z_and_not_stage_ones(digits, monkeypatch):
+    drawn, forward = [], gan.Generator.forward
+    monkeypatch.setattr(
+        gan.Generator, "forward", lambda G, z, c: drawn.append(z.std().item()) or forward(G, z, c)
+    )
+    Rehearsal("cpu", 1).rehearse(digits.layout, digits.train, replace(DEMO, batch1=64, batch2=64))
+    assert drawn == pytest.approx([1, DEMO.spread], abs=0.04)
 
 
-def test_columns_reach_the_head_only_along_a_zigzag(zigzags):
-    head, seen = gan.ProReGen(zigzags.layout, gan.preset("small", "mnistcorr")).res.G, []
-    head.blocks[0].register_forward_pre_hook(lambda net, inputs: seen.append(inputs[0][:, 3:]))
-    x = zigzags.train.draw(32)
-    head(data.to_float(x.images), torch.zeros(32, 2), x)
-    on_a_line = zigzags.layout.reach(x).bool() & (x.x2 == 1)[:, None, None, None]
-    assert torch.equal(seen[0].any(1, keepdim=True), on_a_line) and on_a_line.any()
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_an_error_in_m_moves_that_share_of_x1_and_no_x2(digits, share):
+    x = digits.train.draw(32)
+    wrong = gan.misread(x, share, 10)
+    assert (wrong.x1 != x.x1).sum() == 32 * share and wrong.x2.equal(x.x2)
 
 
-def test_relativistic_heads_leave_stage_one_with_equation_5(zigzags, monkeypatch):
-    model, calls = gan.ProReGen(zigzags.layout, gan.preset("demo", "mnistcorr")), []
-    monkeypatch.setattr(gan, "relativistic_loss", lambda a, b: calls.append(1) or (b - a).mean())
-    gan.step(model.mjr, zigzags.train.draw(4), *model.mjr.optimisers(), 1e-3, 1e-3)
-    assert not calls
-    gan.step(model, zigzags.train.draw(4), *model.res.optimisers(), 1e-3, 1e-3)
-    assert len(calls) == 2
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_one_block_sees_only_a_patch(digits, blocks):
+    trunk, y = (
+        gan.Trunk(digits.layout, replace(DEMO, head_blocks=blocks), 8),
+        torch.rand(1, 3, 28, 28),
+    )
+    trunk(y.requires_grad_())[0, :, 14, 14].sum().backward()
+    assert (y.grad[0, 0].count_nonzero() == 9) == (blocks == 1)

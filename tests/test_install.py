@@ -27,8 +27,8 @@ def test_the_wheel_holds_one_package_whose_command_works_anywhere(tmp_path):
     entry_points = configparser.ConfigParser()
     entry_points.read(info / "entry_points.txt")
     module, function = entry_points["console_scripts"]["proregen"].split(":")
-    Path("imagesets.py").write_text("raise SystemExit('a file of the user was imported')")
-    launch = f"import {module} as m; assert 'site' in m.ROOT.parts[-2]; m.{function}()"
+    Path("support.py").write_text("raise SystemExit('a file of the user was imported')")
+    launch = f"import {module} as m; assert 'site' in m.__file__; m.{function}()"
     command = [sys.executable, "-c", launch, "data", "--preset", "demo", "--corr", "0.95"]
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -45,9 +45,10 @@ def test_the_wheel_holds_one_package_whose_command_works_anywhere(tmp_path):
     program = f"""import sys, data
 path = list(sys.path)
 {example}
-import metrics
+import metrics, pickle
 from proregen import gan
-assert data.MINE and metrics.MINE and sys.path == path and gan.Stage and "gan" not in sys.modules
+assert pickle.loads(pickle.dumps(run)).results["command"].startswith("proregen edit --")
+assert data.MINE and metrics.MINE and sys.path == path and gan.Settings and "gan" not in sys.modules
 print(next(iter(loader))[0].shape, images.shape)
 print(proregen.load(proregen.__path__[0] + "/assets/pretrained/gan").sample(7, 3, n=2).shape)
 """

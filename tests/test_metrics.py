@@ -12,7 +12,8 @@ from scipy.stats import binomtest
 
 import data
 import metrics
-from scoring import inception
+from support import inception, show
+from support.errors import InputError
 
 CPU = torch.device("cpu")
 
@@ -96,21 +97,38 @@ def test_copies_of_one_image_are_correct_but_cover_little(judge, digits):
 def test_what_cannot_be_measured_says_so(judge, digits):
     scores = judge.score(digits.train[digits.layout.is_majority(digits.train)][:3])
     assert scores["minority"] is None and scores["majority"]["coverage"] is None
-    assert "not measured" in metrics.table(scores) and "too few" in metrics.table(scores)
+    assert "not measured" in show.table(scores) and "too few" in show.table(scores)
 
 
-def test_a_grid_has_x1_down_x2_across_and_one_noise_along_a_row(digits):
+def test_a_grid_has_x1_down_x2_across_and_one_noise_along_a_row(digits, monkeypatch):
     def sampler(x):
         pixel = torch.stack([data.to_float(x.x1), data.to_float(x.x2), torch.rand(len(x))], dim=1)
         return pixel[:, :, None, None].expand(-1, -1, 28, 28)
 
-    x1, x2, noise = metrics.draw_grid(sampler, digits, 0, CPU)[:, 10::30, 10::30]
+    assert min(metrics.draw_grid(sampler, digits, 0, CPU).size) > 560
+    monkeypatch.setattr(show, "labelled", lambda cells, *names: cells)
+    x1, x2, noise = metrics.draw_grid(sampler, digits, 0, CPU)[..., 0, 0].permute(2, 0, 1)
     assert x1[:, 0].tolist() == x2[0].tolist() == list(range(10))
     assert (noise == noise[:, :1]).all() and len(noise.unique()) > 5
 
 
+def test_a_grid_of_few_pairs_has_several_of_each_beside_real_ones(zigzags, monkeypatch):
+    monkeypatch.setattr(show, "labelled", lambda cells, *names: cells)
+    cells = metrics.draw_grid(lambda x: torch.rand(len(x), 1, 28, 28), zigzags, 0, CPU)
+    assert len(cells[0, :7].unique(dim=0)) == 7
+    for pair, row in enumerate(cells):
+        assert row[7:].equal(zigzags.train.images[zigzags.layout.pair(zigzags.train) == pair][:3])
+
+
+def test_real_images_are_compared_at_the_samples_count_or_not_at_all(judge, digits, monkeypatch):
+    monkeypatch.setattr(judge, "dataset", replace(digits, oracle_train=digits.train))
+    scores = judge.score(digits.held_out)
+    assert scores["majority"]["real"]["n_generated"] == scores["majority"]["n_generated"]
+    assert scores["minority"]["real"]["coverage"] is None and scores["minority"]["coverage"] == 1
+
+
 def test_non_finite_images_are_never_scored(digits):
-    with pytest.raises(data.InputError, match="non-finite"):
+    with pytest.raises(InputError, match="non-finite"):
         metrics.generate(lambda x: torch.full((len(x), 1), torch.nan), digits.held_out, 0, CPU)
 
 
@@ -122,7 +140,7 @@ def test_the_script_scores_anyones_samples(judge, digits, tmp_path):
 
 
 def test_missing_inception_weights_say_where_they_go(tmp_path):
-    with pytest.raises(data.InputError, match=r"inception_v3-\w+.pth, or use --features oracle"):
+    with pytest.raises(InputError, match=r"inception_v3-\w+.pth, or use --features oracle"):
         metrics.load_inception(tmp_path)
 
 
@@ -169,7 +187,7 @@ def test_a_sampler_that_returns_training_images_is_found_out(judge, digits):
     results = judge.score(metrics.generate(noisy_copies, minority, 0, CPU))
     assert results["minority"]["memorisation"] == 1
     assert results["minority"]["real"]["memorisation"] < 0.05
-    assert "Near copies of a training image: 1.000" in metrics.table(results)
+    assert "Near copies of a training image: 1.000" in show.table(results)
 
 
 def test_a_copy_counts_however_often_the_training_set_holds_it(digits):
@@ -182,5 +200,5 @@ def test_results_without_an_interval_are_still_shown():
     with open(Path(__file__).parent.parent / "docs/results.jsonl", encoding="utf-8") as rows:
         results = json.loads(next(rows))
     results["minority"].pop("interval", None)
-    shown = metrics.table(results)
+    shown = show.table(results)
     assert f"{results['minority']['correctness']:.3f}" in shown and "interval" not in shown

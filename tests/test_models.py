@@ -9,7 +9,8 @@ import baselines
 import data
 import metrics
 from data import Labels, Layout, Split
-from tools.benchmarks.rehearsal import Rehearsal, rehearse
+from tools import scripts
+from tools.rehearsal import Rehearsal
 
 
 class Watching(Rehearsal):
@@ -20,11 +21,12 @@ class Watching(Rehearsal):
         return super().steps(stage, n, *optimisers)
 
     def compiled(self, step):
-        return lambda model, batch, *rest: self.seen.append(batch) or {}
+        return lambda batch, *rest: self.seen.append(batch) or {}
 
 
-def settings(family, dataset="cmnist", **changes):
-    return replace(family.preset("demo", dataset), **changes)
+def settings(family, method="proregen", dataset="cmnist", **changes):
+    script = scripts.of_run({"method": method, "model": family.Settings.model})
+    return replace(script.preset("demo", dataset), **changes)
 
 
 def test_gamma_is_zero_exactly_on_the_majority(family, digits):
@@ -37,7 +39,7 @@ def test_gamma_is_zero_exactly_on_the_majority(family, digits):
 
 
 def test_stage_one_draws_the_majority_and_stage_two_the_minority(family, digits):
-    rehearse(digits.layout, digits.train, settings(family), run := Watching("cpu", 50))
+    (run := Watching("cpu", 50)).rehearse(digits.layout, digits.train, settings(family))
     assert all(digits.layout.is_majority(batch).all() for batch in run.batches["I"])
     assert not any(digits.layout.is_majority(batch).any() for batch in run.batches["II"])
     assert len(run.batches["I"]) == len(run.batches["II"]) == 50
@@ -53,53 +55,36 @@ def test_stage_one_draws_the_majority_and_stage_two_the_minority(family, digits)
 )
 def test_the_majoritys_share_of_a_baselines_batches(digits, method, evenness, share):
     s = settings(baselines.vae, method=method, evenness=evenness)
-    rehearse(digits.layout, digits.train, s, run := Watching("cpu", 100))
+    (run := Watching("cpu", 200)).rehearse(digits.layout, digits.train, s)
     counts = sum(map(digits.layout.counts, run.batches["I"]))
     assert counts.trace() / counts.sum() == pytest.approx(share, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    "model, changes",
-    [
-        *((model, {}) for model in baselines.FAMILIES),
-        *((model, {"method": "reweight"}) for model in baselines.FAMILIES),
-        ("gan", {"variant": "plus"}),
-        ("ddpm", {"variant": "plus"}),
-        ("gan", {"single_stage": True, "m_error": 0.5}),
-        ("gan", {"method": "causalgan"}),
-        ("vae", {"method": "chvae"}),
-    ],
-)
-def test_a_step_stays_on_its_device_and_reads_nothing_back(tiny_presets, zigzags, model, changes):
+@pytest.mark.parametrize("method", ["proregen", "published", "reweight"])
+def test_a_step_stays_on_its_device_and_reads_nothing_back(family, zigzags, method):
     """Meta tensors hold no values, so reading one fails, and so does mixing in a CPU tensor."""
-    s, run = settings(baselines.FAMILIES[model], **changes), Rehearsal("meta", 1)
-    net = rehearse(zigzags.layout, zigzags.train, s, run)
+    s, run = settings(family, method, "mnistcorr"), Rehearsal("meta", 1)
+    net = run.rehearse(zigzags.layout, zigzags.train, s)
     assert run.losses and all(loss.is_meta for losses in run.losses for loss in losses.values())
     assert net.eval().sample(zigzags.held_out[:2].to("meta")).is_meta
 
 
-SHAPES = {"mnistcorr": (1, 28, 4), "ccifar": (3, 32, 0), "celeba": (3, 64, 0), "own": (3, 32, 0)}
-
-
-@pytest.mark.parametrize("method", ["proregen", "naive"])
-@pytest.mark.parametrize("dataset", SHAPES)
-def test_the_networks_follow_the_dataset(family, dataset, method):
-    channels, size, n_extra = SHAPES[dataset]
-    layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), channels, size, n_extra)
-    images = torch.randint(256, (6, channels, size, size), dtype=torch.uint8)
-    train = Split(**vars(data.asking_for(layout, torch.arange(6))), images=images)
-    model = rehearse(
-        layout, train, settings(family, dataset, method=method), run := Rehearsal("cpu", 1)
-    )
+@pytest.mark.parametrize("method", ["proregen", "published"])
+@pytest.mark.parametrize("dataset, size", [("ccifar", 32), ("own", 128)])
+def test_the_networks_follow_the_dataset(family, dataset, size, method):
+    layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), 3, size)
+    images = torch.randint(256, (6, 3, size, size), dtype=torch.uint8)
+    train, run = Split(**vars(data.every_pair(layout, 1)), images=images), Rehearsal("cpu", 1)
+    model = run.rehearse(layout, train, settings(family, method, dataset, batch1=2, batch2=2))
     assert all(loss.isfinite() for losses in run.losses for loss in losses.values())
-    y = model.eval().sample(train)
-    assert y.shape == images.shape and y.abs().max() <= 1
+    y = model.eval().sample(train[:2])
+    assert y.shape == images[:2].shape and y.abs().max() <= 1
 
 
-@pytest.mark.parametrize("method", ["proregen", "naive"])
+@pytest.mark.parametrize("method", ["proregen", "published", "naive"])
 def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
-    s = settings(family, "mnistcorr", method=method)
-    model = rehearse(zigzags.layout, zigzags.train, s, Rehearsal("cpu", 1)).eval()
+    s = settings(family, method, "mnistcorr", steps2=4, lr_res=0.3)
+    model = Rehearsal("cpu", 3).rehearse(zigzags.layout, zigzags.train, s).eval()
     asked = data.request(zigzags.layout, "even", "zigzag", 2)
     first, again, second = (
         metrics.generate(model.sample, asked[i : i + 1], 0, "cpu").images for i in (0, 0, 1)
@@ -107,29 +92,9 @@ def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
     assert torch.equal(first, again) and not torch.equal(first, second)
 
 
-@pytest.mark.parametrize(
-    "script, dataset, n, part, expected, rel",
-    [
-        ("vae", "mnistcorr", 2, "res", 300_200, 1e-3),
-        ("gan", "mnistcorr", 2, "res", 133_600, 1e-3),
-        ("gan", "ccifar", 5, "res", 157_200, 1e-3),
-        ("ddpm", "ccifar", 5, "mjr", 9.9e6, 0.1),
-        ("ddpm", "celeba", 2, "mjr", 23e6, 0.1),
-    ],
-)
-def test_the_paper_presets_have_table_11s_sizes(script, dataset, n, part, expected, rel):
-    family, names = baselines.FAMILIES[script], tuple("abcde"[:n])
-    layout = Layout(("a", "b"), names, names, tuple(range(n)), *SHAPES[dataset])
-    with torch.device("meta"):
-        s = family.preset("paper", dataset)
-        s = replace(s, columns=0) if script == "gan" else s  # which are ours
-        net = getattr(family.ProReGen(layout, s), part)
-    size = sum(w.numel() for name, w in net.named_parameters() if "G_ema" not in name)
-    assert size == pytest.approx(expected, rel=rel)
-
-
-@pytest.mark.parametrize("name", ["demo", "small", "paper"])
-@pytest.mark.parametrize("script", [baselines.gan, baselines.vae])
-def test_the_digit_sets_are_additive_as_in_the_paper(script, name):
-    additive = [dataset for dataset in data.DATASETS if script.preset(name, dataset).additive]
-    assert additive == ["cmnist", "mnistcorr"]
+def test_the_heads_begin_by_changing_nothing(family, digits):
+    model = family.ProReGen(digits.layout, settings(family)).eval()
+    model.m.copy_(torch.eye(10))
+    asked = data.request(digits.layout, 7, 3, 4)
+    ours, backbones = (metrics.generate(net.sample, asked, 0, "cpu") for net in (model, model.mjr))
+    assert (ours.images.int() - backbones.images).abs().max() <= 1

@@ -3,21 +3,23 @@
 import io
 import json
 import re
+import struct
 import unicodedata
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from helpers import load_set
 from PIL import Image
 
 import baselines
 import data
 import gan
 import metrics
-from data import InputError
-from imagesets import own, pictures
-from scoring import judge
+from support import folder, pictures, runs
+from support.errors import InputError
 
 # Two species share one usual background, and no owl is on snow.
 PAIRS = {
@@ -42,8 +44,8 @@ def photos(isolated, hasty_oracle):
     LABELS.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def load(folder="photos", corr="natural", **more):
-    return data.load(folder, corr, attributes=("species", "background"), **more)
+def load(path="photos", corr="natural", **more):
+    return load_set(path, corr, attributes=("species", "background"), **more)
 
 
 def rewrite(change):
@@ -115,6 +117,8 @@ def test_corr_thins_the_set_and_cannot_weaken_it():
         lambda t: unicodedata.normalize("NFD", t[:300]) + t[300:],
         lambda t: t.replace("file_name,species", "File Name,SPECIES"),
         lambda t: t.replace("img/", ".\\img\\"),
+        lambda t: t.replace("/3.png,cat", "/3.png,CAT").replace("/4.png,cat", "/4.png,cat."),
+        lambda t: t.replace("/3.png,cat", "/3.png,ｃａｔ"),
         lambda t: "\n".join('"' + line.replace(",", '", "') + '"' for line in t.splitlines()),
         lambda t: "\n".join([t.splitlines()[0], *t.splitlines()[:0:-1]]),
     ],
@@ -145,21 +149,19 @@ def test_json_lines_give_the_same_dataset():
         (lambda t: t.replace("img/3.", "img/lost."), "row 5: img/lost.png is missing"),
         (lambda t: t.replace("img/3.png", "metadata.csv"), "row 5: metadata.csv is unreadable"),
         (lambda t: t.replace("/3.png,cat", "/3.png,cat\x1b"), "row 5: .* control character"),
-        (lambda t: t.replace("/3.png,cat", "/3.png,Cat"), "row 5: .*'Cat', and 'cat' in .*row 2"),
         (lambda t: t.replace("/3.png,cat", "/3.png,cat,wild"), "row 5: more cells"),
         (lambda t: t.replace("/3.png,cat", '/3.png,"cat'), "row 5: .*quotes"),
         (lambda t: t.replace("img/3.", "img/../img/2."), "row 5: .* is in row 4 too"),
         (lambda t: t.replace("img/3.", "../3."), "row 5: ../3.png is outside"),
         (lambda t: t.replace("img/3.", f"{Path.cwd()}/3."), "row 5: .* is outside"),
-        (lambda t: t.replace("species", "kind"), "0 columns are called 'species'.*kind"),
-        (lambda t: t.replace("background", "background,Species"), "2 columns are called"),
+        (lambda t: t.replace("species", "kind"), "no column 'species'.*kind"),
+        (lambda t: t.replace("background", "background,Species"), "several columns are called"),
         (lambda t: t.replace("file_name", "path").replace("img/", "x"), "no file_name column"),
         (lambda t: t.replace("snow", "forêt"), "background is 'forêt' in every row"),
         (lambda t: re.sub(r"(\d+).png,\w+", r"\1.png,\1", t), "72 values.*--bins"),
         (lambda t: t.splitlines()[0], "lists no images"),
         (lambda t: t.encode("cp1252"), "row 2: not UTF-8"),
-        (lambda t: add_split(t, held=range(62, 72)), "no 'owl' row has the split train"),
-        (lambda t: add_split(t, held={3}).replace("Test", "tset"), "row 5: split is 'tset'"),
+        (lambda t: add_split(t, {3}).replace("train", "A").replace("Test", "B"), "--split"),
     ],
 )
 def test_a_broken_label_file_is_refused_with_file_row_and_cause(change, cause):
@@ -171,20 +173,25 @@ def test_a_broken_label_file_is_refused_with_file_row_and_cause(change, cause):
 @pytest.mark.parametrize(
     "module, limit, value, cause",
     [
-        (own, "MAX_MEMORY", 47 * 3 * 32**2, "more than 47 images"),
+        (folder, "MAX_MEMORY", 47 * 3 * 32**2, "more than 47 images"),
         (pictures, "MAX_PIXELS", 47, "row 2: .* 47 pixels"),
     ],
 )
 def test_a_limit_is_enforced_before_any_image_is_decoded(monkeypatch, module, limit, value, cause):
     monkeypatch.setattr(module, limit, value)
-    monkeypatch.setattr(pictures, "square", None)
+    monkeypatch.setattr(pictures, "as_shown", None)
     with pytest.raises(InputError, match=cause):
         load()
 
 
 def read(image, name, **options):
     image.save(name, **options)
-    return pictures.read_all({Path(name): name}, 32)[0].permute(1, 2, 0).numpy().astype(int)
+    return (
+        pictures.read_all([Path(name)], 32, None, pictures.WHOLE)[0]
+        .permute(1, 2, 0)
+        .numpy()
+        .astype(int)
+    )
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "I;16B", "I"])
@@ -198,40 +205,70 @@ def test_every_image_mode_gives_the_same_pixels(mode):
     assert (read(image, "a.tiff") == ramp[:, :, None]).all()
 
 
-def test_transparency_becomes_white():
+def test_transparency_becomes_white_unless_the_shape_is():
     assert (read(Image.new("RGBA", (9, 9), (9, 9, 9, 0)), "a.png") == 255).all()
     assert (read(Image.new("P", (9, 9)), "a.png", transparency=0) == 255).all()
+    shape = Image.new("RGBA", (32, 32), (255, 255, 255, 0))
+    shape.paste((255, 255, 255, 255), (0, 0, 32, 16))
+    assert read(shape, "a.png")[[0, 31], 0, 0].tolist() == [255, 0]
 
 
-def test_a_photo_is_turned_upright_and_cropped_to_its_centre():
-    upright = Image.new("L", (400, 800), 255)  # white ends, which the crop removes
-    upright.paste(0, (0, 150, 400, 400))
-    upright.paste(100, (0, 400, 400, 650))
+@pytest.mark.parametrize("name", ["a.jpg", "a.tiff"])
+def test_a_photo_is_turned_upright_and_shown_whole(name):
+    upright = Image.new("L", (400, 800), 100)
+    upright.paste(255, (0, 0, 400, 100))  # at the very top, which a central crop would lose
     exif = Image.Exif()
     exif[0x0112] = 6  # the viewer has to turn it clockwise
-    pixels = read(upright.rotate(90, expand=True), "a.jpg", exif=exif)
-    assert abs(pixels[:12]).max() < 4 and abs(pixels[20:] - 100).max() < 4
+    pixels = read(upright.rotate(90, expand=True), name, exif=exif)
+    assert pixels[:2].min() > 245 and abs(pixels[8:] - 100).max() < 4
+
+
+def test_an_exif_tag_of_an_odd_type_is_no_obstacle():
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 3, 0) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert read(Image.linear_gradient("L"), "a.jpg", exif=exif)[0].min() > 240
+
+
+def test_a_fault_of_the_machine_is_not_cached(monkeypatch, tmp_path):
+    monkeypatch.setattr(pictures, "MANY", 10)
+    for fault, raised in (MemoryError, MemoryError), (OSError("out of memory"), InputError):
+        with monkeypatch.context() as patch, pytest.raises(raised):
+            patch.setattr(pictures, "as_shown", Mock(side_effect=fault))
+            load(data_dir=tmp_path)
+    assert len(load(data_dir=tmp_path).train) == 58
+
+
+def test_the_npz_of_a_preview_is_a_dataset():
+    data.main(FLAGS)
+    again, first = load_set("preview/train.npz", size=128), load()
+    assert again.layout.attributes == ("x1", "x2") and again.train.images.shape[1:] == (3, 128, 128)
+    whole = again.train.join(again.held_out)
+    assert again.layout.counts(whole).equal(first.layout.counts(first.train))
+    assert whole.images[:, 0, 0, 0].equal(100 * whole.x1.byte())
 
 
 def test_a_run_is_scored_where_it_can_be_and_balance_evens_the_set_out(family, capsys):
-    family.main([*FLAGS, "--preset", "demo", "--device", "cpu"])
+    family.SCRIPT.main([*FLAGS, "--preset", "demo", "--device", "cpu"])
     (run,) = Path("runs").iterdir()
-    results, shown = metrics.load_results(run), capsys.readouterr().out
+    results, shown = runs.load_results(run), capsys.readouterr().out
     assert shown.index("m(x1)") < shown.index("worst pair") < shown.index("stage I ")
     assert results["majority"]["frechet"] > 0 and results["oracle_worst"]["pairs_not_measured"] == 4
     assert results["minority"]["frechet"] is results["minority"]["real"]["correctness"] is None
     metrics.main([str(run), "--device", "cpu"])
     assert json.loads((run / "results-oracle.json").read_text())["minority"] == results["minority"]
 
-    family.main(["--sample", str(run), "--balance", "--out", "more"])
+    family.SCRIPT.main(["--sample", str(run), "--balance", "--out", "more"])
     more = load("more")
     added = more.layout.counts(more.train) + more.layout.counts(more.held_out)
     assert added.tolist() == [[0, 25], [28, 5], [20, 30]]  # with PAIRS, 30 of each
     with pytest.raises(InputError, match="Drop --x1"):
-        family.main(["--sample", str(run), "--balance", "--x1", "cat"])
+        family.SCRIPT.main(["--sample", str(run), "--balance", "--x1", "cat"])
 
     rewrite(lambda text: text.replace("/3.png,cat", "/3.png,fox"))
-    for main, argv in (family.main, [*FLAGS, "--preset", "demo"]), (metrics.main, [str(run)]):
+    for main, argv in (
+        (family.SCRIPT.main, [*FLAGS, "--preset", "demo"]),
+        (metrics.main, [str(run)]),
+    ):
         with pytest.raises(InputError, match="labels have changed"):
             main(argv)
 
@@ -242,7 +279,7 @@ def test_with_nothing_held_out_nothing_is_invented_and_labels_stay_out_of_paths(
     baselines.main([*flags, "--method", "reweight", "--steps1", "1", "--steps2", "0"])
     (run,) = Path("runs").iterdir()
     assert "accuracy is not measured" in capsys.readouterr().out
-    assert metrics.load_results(run)["majority"]["coverage"] is None
+    assert runs.load_results(run)["majority"]["coverage"] is None
     baselines.main(["--sample", str(run), "--x1", "../fox", "--x2", "snow", "--samples", "1"])
     assert {path.name for path in Path().iterdir()} == {"photos", "runs", "samples"}
     row = json.loads(Path("samples/metadata.jsonl").read_text())
@@ -255,7 +292,7 @@ def test_the_oracle_meets_every_pair_equally_often_and_owns_up_when_it_is_weak(m
     metrics.train_oracle(dataset, torch.device("cpu"))
     _, counts = torch.cat(seen)[:, :2, 0, 0].unique(dim=0, return_counts=True)
     assert (counts / counts.sum()).tolist() == pytest.approx([0.2] * 5, abs=0.04)
-    monkeypatch.setattr(judge, "load_oracle", lambda *args: metrics.Oracle(dataset.layout))
+    monkeypatch.setattr(metrics, "load_oracle", lambda *args: metrics.Oracle(dataset.layout))
     metrics.Judge(dataset, Path(), torch.device("cpu"))
     assert "too weak to judge" in capsys.readouterr().out
 
@@ -266,9 +303,9 @@ def test_flags_that_do_not_fit_the_dataset_are_refused():
         (FLAGS, "no minority image"),
         (FLAGS[:2], "needs --attributes"),
         ([*FLAGS[:4], "Species"], "two different columns"),
-        (["--size", "64"], "are for folders"),
+        (["--size", "64"], "are for own images"),
         (["--dataset", "mnistcorr", "--corr", "natural"], "no natural correlation"),
     ]:
         with pytest.raises(InputError, match=cause):
-            gan.main(flags)
+            gan.SCRIPT.main(flags)
     assert not Path("runs").exists()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gan
-from data import InputError
+from support.errors import InputError
 from tools import plots, report, rows
 
 PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
@@ -20,8 +20,12 @@ def row(correctness=0.5, features="oracle", **settings):
         vars(replace(gan.PRESETS["small"], **settings)),
         features,
     )
-    result.pop("summed_from", None)
-    result["minority"] |= {"correctness": correctness, "coverage": correctness / 2}
+    result["format"] = 3
+    result["minority"] |= {
+        "correctness": correctness,
+        "memorisation": 0,
+        "coverage": correctness / 2,
+    }
     return result
 
 
@@ -69,13 +73,20 @@ def test_rows_as_an_editor_saves_them_give_the_same_report(page):
 
 
 def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
-    gan.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu"])
+    gan.SCRIPT.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu"])
     report.main([])
     pictures = {path.name for path in Path("report").glob("*.png")}
-    assert pictures == {"figure2-demo.png", "run0.png"}
+    assert pictures == {"figure2-demo.png", "minority-demo.png", "run0.png"}
     losses, grid = plots.losses_and_grid(next(Path("runs").iterdir())).axes
     assert [list(line.get_xdata()) for line in losses.lines] == [[2, 4]] * 2 + [[6, 8]] * 2
     assert grid.images
+
+
+def test_a_run_of_other_code_stays_out_of_the_grid():
+    for name, code in ("new", gan.SCRIPT.code()), ("old", "123abc"):
+        Path("runs", name).mkdir(parents=True)
+        Path("runs", name, "results.json").write_text(json.dumps(row() | {"code": code}))
+    assert [e.changes for e in rows.pool(rows.read(Path("runs")))] == ["", "code=123abc"]
 
 
 def test_bad_input_is_named_and_loses_nothing(page):

@@ -6,17 +6,15 @@ import re
 import shlex
 import shutil
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import pytest
 from torch import nn
 
-import baselines
 import data
-from beyond import edit, variants
-from scoring import judge
-from tools import report
+import metrics
+from support import flags, runs
+from tools import estimate, report, scripts
 from tools.rows import experiment_of
 
 ROOT = Path(__file__).parent.parent
@@ -50,50 +48,67 @@ def calls():
     return Path("a clone/calls").read_text().splitlines()
 
 
-def call(line):
-    """Run a listed command in this process."""
-    words = shlex.split(line.split(PYTHON)[1])
-    name, *flags = words[1:] if words[0] == "-m" else words
-    importlib.import_module(name.removesuffix(".py")).main(flags)
+def parsed(command):
+    """The name of a listed command's module, and its flags."""
+    name, *words = (word for word in shlex.split(command)[1:] if word != "-m")
+    return name.removesuffix(".py"), words
+
+
+def call(line, run):
+    """As a shell would, with `run` for each command: first those in $( ), which name a folder."""
+    line = re.sub(r"\$\((.*?)\)", lambda inner: str(run(inner[1])), line)
+    if line.startswith("run="):
+        line = line.partition("|| ")[2].replace("$run", line[4:].partition(";")[0])
+    return run(line)
 
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
-def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, preset):
+def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, preset, monkeypatch):
+    monkeypatch.setattr(runs, "code_of", lambda files: "")
     folders, earlier, experiments = [], set(), set()
+    parser = flags.parser_for("", *estimate.KINDS)
 
-    def call(line):
+    def read(command):
         """A run's name does not depend on where its stage I comes from."""
-        line, _, source = line.partition(" --stage1 ")
-        assert not source or Path(source) in earlier
-        script, *flags = line.replace(" -m ", " ").split()[1:]
-        readers = {"baselines.py": baselines.read, "beyond.edit": edit.read}
-        command = readers.get(script, partial(variants.read, script[:-3]))(flags)
-        folders.append(command.folder)
-        experiments.add(experiment_of({"settings": vars(command.settings)}))
+        name, words = parsed(command.partition(" --stage1 ")[0])
+        if name.startswith(("tools", "metrics")):
+            return None
+        values = vars(parser.parse_args(words))
+        command = scripts.named(name.removeprefix("beyond."), values).read(values)
+        if values.get("where"):
+            assert command.folder in earlier
+        else:
+            folders.append(command.folder)
+            experiments.add(experiment_of({"format": 3, "settings": vars(command.settings)}))
+        return command.folder
 
-    for wave in "123":
+    for wave in "12":
         for line in run_all("list", wave, PRESET=preset, SEEDS="1").stdout.splitlines():
-            if line.startswith("test -f"):
-                assert Path(line.split()[2]).parent in earlier
-            else:
-                call(line)
+            call(line, read)
         earlier |= set(folders)
     assert len(set(folders)) == len(folders)
-    cells = {e for name in data.DATASETS for line in report.lines_of(preset, name) for e in line}
-    assert {e for e in experiments if not e.changes and e.model != "edit"} == cells
+    cells = {e for name in data.BUILDERS for line in report.lines_of(preset, name) for e in line}
+    plain = {e for e in experiments if not e.changes and e.model != "edit"}
+    assert {e for e in plain if not e.corr.startswith("0.999")} == cells
 
 
-def test_each_kind_of_line_runs(run_all, tiny_presets, hasty_oracle, quick_runs, monkeypatch):
+def test_each_kind_of_line_runs(
+    run_all, tiny_presets, hasty_oracle, quick_runs, monkeypatch, capsys
+):
+    def run(command):
+        name, words = parsed(command)
+        module = importlib.import_module(name)
+        getattr(module, "SCRIPT", module).main(words)
+        return capsys.readouterr().out.strip()
+
     pooled = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
-    monkeypatch.setattr(judge, "load_inception", lambda data_dir: pooled)
-    listed = run_all("list", PRESET="demo", SEEDS="0", DATASET="cmnist mnistcorr").stdout
+    monkeypatch.setattr(metrics, "load_inception", lambda data_dir: pooled)
+    listed = run_all("list", PRESET="demo", SEEDS="0", DATASET="cmnist", FAMILY="gan edit").stdout
     listed = re.sub(r"\b(0\.9\d+|balanced)\b", "0.95", listed)  # a kind, whatever its strength
-    listed = re.sub(r"--steps2 [1-9]\d*", "--steps2 5", listed)
     listed = listed.replace("tools.downstream", "tools.downstream --steps 10")
-    kinds = [k for k in dict.fromkeys(listed.splitlines()) if "cmnist" in k or "causalgan" in k]
-    for line in kinds:
-        call(line)
-    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) > 20
+    for line in (kinds := dict.fromkeys(listed.splitlines())):
+        call(line, run)
+    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) > 15
 
 
 def test_the_grid_is_narrowed_by_dataset_family_and_seed(run_all):
@@ -109,14 +124,14 @@ def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
     failing = "ddpm.py --dataset ccifar --preset small --corr 0.9 --seed 0"
     result = run_all(**narrowed, JOBS=jobs, FAIL=failing)
     listed = run_all("list", **narrowed).stdout.replace(f"{PYTHON} ", "").splitlines()
-    runs, last = [call for call in calls() if "-m tools." not in call], calls()[-1]
+    ran, last = [call for call in calls() if "-m tools." not in call], calls()[-1]
     assert [call.split()[1] for call in calls()[:2]] == ["tools.check"] * 2
-    assert all(call.endswith("--compile") or "--compile --" in call for call in runs)
-    runs = [call.replace(" --compile", "") for call in runs]
-    assert sorted(runs) == sorted(line for line in listed if "celeba" not in line) != sorted(listed)
-    assert last == "-m tools.claims runs" and f"{len(runs)} runs lie ahead" in result.stdout
+    ran = [call.removesuffix(" --stage1 ") for call in ran if "--where" not in call]
+    listed = [line.partition(" --stage1 ")[0] for line in listed]
+    assert sorted(ran) == sorted(line for line in listed if "celeba" not in line) != sorted(listed)
+    assert last == "-m tools.claims runs" and f"{len(ran)} runs lie ahead" in result.stdout
     summary, failed = result.stdout.splitlines()[-2:]
-    assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing} --compile"
+    assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing}"
     assert result.returncode == 1 and run_all(**narrowed, JOBS=jobs).returncode == 0
 
 
@@ -140,10 +155,10 @@ def test_it_refuses_what_it_does_not_know(run_all, args, env, cause):
 def test_the_papers_figures_come_first_seed_by_seed_and_the_report_after_each(run_all):
     run_all(PRESET="small", DATASET="ccifar mnistcorr", SEEDS="0 1", FAIL="--capture")
     parts = "\n".join(calls()[2:]).split("-m tools.report runs")[:8]
-    assert "--compile" not in "".join(parts)
+    assert all("--no-compile" in line for part in parts for line in part.strip().splitlines())
     found = [
         {
-            ("plus" in line or "edit" in line, *re.search(r"set (\w+).*seed (\d)", line).groups())
+            ("edit" in line, *re.search(r"set (\w+).*seed (\d)", line).groups())
             for line in part.strip().splitlines()
         }
         for part in parts

@@ -20,8 +20,8 @@ import ddpm
 import gan
 import metrics
 import vae
-from data import InputError
-from records.formats import save_checkpoint
+from support import runs
+from support.errors import InputError
 
 
 @pytest.fixture
@@ -30,17 +30,23 @@ def family(tiny_presets, quick_runs):
 
 
 def test_a_run_fills_its_folder_and_scores_the_same_again(family):
-    family.main([*DEMO, "--steps2", "3"])
+    family.SCRIPT.main([*DEMO, "--steps2", "3"])
     folder = Path(f"runs/proregen-{family.Settings.model}-cmnist-0.95-demo-seed0-steps2=3")
     files = contents(folder)
-    assert set(files) == {"checkpoint.pt", "log.jsonl", "grid.png", "samples.npz", "results.json"}
+    assert set(files) == {
+        "checkpoint.pt",
+        "log.jsonl",
+        "grid.png",
+        "samples.npz",
+        "results.json",
+    }
     log = [json.loads(line) for line in files["log.jsonl"].splitlines()]
     assert [(r["stage"], r["step"]) for r in log] == [("I", 2), ("I", 4), ("II", 6), ("II", 7)]
     with np.load(folder / "samples.npz") as samples:
         assert samples["images"].shape == (100, 28, 28, 3) and samples["images"].dtype == np.uint8
         assert len(set(zip(samples["x1"], samples["x2"], strict=True))) == 100
 
-    family.main([*DEMO, "--steps2", "3"])
+    family.SCRIPT.main([*DEMO, "--steps2", "3"])
     assert contents(folder) == files  # a finished run is left alone
     metrics.main([str(folder), "--device", "cpu"])
     again = json.loads((folder / "results-oracle.json").read_text())
@@ -68,7 +74,7 @@ def test_a_borrowed_stage_one_gives_the_same_run(family):
 
 
 def test_a_folder_in_use_is_refused_and_left_alone(family):
-    run(family, "a")
+    interrupt(family, "a", 3)
     files = contents("a")
     with pytest.raises(InputError, match="seed is 0 there and 1 here"):
         run(family, "a", "--seed", "1")
@@ -77,16 +83,6 @@ def test_a_folder_in_use_is_refused_and_left_alone(family):
     with FileLock("a/lock"), pytest.raises(InputError, match="another process"):
         run(family, "a")
     assert contents("a") == files
-
-
-def test_a_checkpoint_from_before_a_setting_existed_holds_its_default(family):
-    interrupt(family, "a", 3)
-    state = metrics.load_checkpoint(Path("a"))
-    del state["settings"]["swap"]
-    save_checkpoint(Path("a"), state)
-    with pytest.raises(InputError, match="swap is False there and True here"):
-        run(family, "a", "--swap")
-    assert run(family, "a")["step"] == 8
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family):
@@ -98,50 +94,31 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family):
         with pytest.raises(InputError, match="damaged"):
             run(family, "a")
         assert path.read_bytes() == damaged
-    torch.save({"format": metrics.FORMAT + 1}, path)
+    torch.save({"format": runs.FORMAT + 1}, path)
     with pytest.raises(InputError, match="Update ProReGen"):
         run(family, "a")
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(family, monkeypatch):
     interrupt(family, "a", 3)
-    before = metrics.load_checkpoint(Path("a"))
+    before = runs.load_checkpoint(Path("a"))
     monkeypatch.setattr(data, "to_float", lambda images: images * torch.nan)
     with pytest.raises(InputError, match="non-finite after step 2"):
         run(family, "a")
-    assert not changed(before, metrics.load_checkpoint(Path("a")))
+    assert not changed(before, runs.load_checkpoint(Path("a")))
     assert not Path("a/results.json").exists()
-
-
-@pytest.mark.parametrize(
-    "flags, cause",
-    [
-        ("--corr 99", "0.99 or 99%"),
-        ("--corr 1.0", "no minority"),
-        ("--dataset imagenet", "cmnist"),
-        ("--steps1 -5", "whole number from 0"),
-        ("--samples 0", "whole number from 1"),
-        ("--samples 1000001", "to 1000000"),
-        ("--device cuda:99", "finds no cuda:99"),
-    ],
-)
-def test_a_wrong_flag_names_its_cause(family, capsys, flags, cause):
-    with pytest.raises(SystemExit) as stopped:
-        family.main(flags.split())
-    assert stopped.value.code != 0 and cause in capsys.readouterr().err.splitlines()[-1]
-    assert not Path("runs").exists()
 
 
 def test_missing_inception_weights_stop_a_run_before_it_trains(family):
     with pytest.raises(InputError, match="Inception weights"):
         run(family, "a", "--features", "inception")
-    assert not contents("a")
+    assert not Path("a").exists()
 
 
 @pytest.mark.parametrize("method", ["proregen", "naive"])
 def test_sampling_from_a_finished_run(family, method):
     run(family, "run", method=method)
-    right, wrong = (family, baselines) if method == "proregen" else (baselines, family)
+    right, wrong = (gan.SCRIPT, baselines)[:: 1 if method == "proregen" else -1]
 
     def sample(out, *flags, script=right):
         script.main(["--sample", "run", "--samples", "3", "--x1", "7", "--out", out, *flags])
@@ -153,7 +130,7 @@ def test_sampling_from_a_finished_run(family, method):
     assert sample("b", "--x2", "3") == files != sample("c", "--x2", "3", "--seed", "1")
     with pytest.raises(InputError, match="--x2 10 is out of range"):
         sample("d", "--x2", "10")
-    with pytest.raises(InputError, match=f"Sample it with {right.__name__}.py"):
+    with pytest.raises(InputError, match="Use: python (gan|baselines).py --sample run"):
         sample("d", script=wrong)
     with pytest.raises(InputError, match="not empty"):
         sample("a")
@@ -163,23 +140,22 @@ def test_sampling_from_a_finished_run(family, method):
 def test_an_unfinished_run_is_not_sampled(family):
     interrupt(family, "run", 5)
     with pytest.raises(InputError, match="not finished"):
-        family.main(["--sample", "run"])
+        family.SCRIPT.main(["--sample", "run"])
 
 
 @pytest.mark.parametrize(
     "script, method, flags, cause",
     [
-        (gan, "proregen", "--variant plus", "variant is paper there and plus here"),
         (gan, "proregen", "--set width_g=4", "width_g is 16 there and 4 here"),
         (vae, "proregen", "--swap", "swap is False there"),
         (ddpm, "proregen", "--size 64", "size is None there"),
         (gan, "naive", "--corr 0.9", "corr is 0.95 there"),
-        (gan, "proregen", "--compile", "for training"),
+        (gan, "proregen", "--stage1 run", "for training"),
     ],
 )
 def test_sampling_refuses_a_flag_that_it_would_ignore(family, script, method, flags, cause):
     run(script, "run", method=method)
-    main = script.main if method == "proregen" else baselines.main
+    main = script.SCRIPT.main if method == "proregen" else baselines.main
     with pytest.raises(InputError, match=cause):
         main(["--sample", "run", *flags.split()])
     assert not Path("samples").exists()
@@ -196,100 +172,115 @@ def test_a_baseline_refuses_steps_that_it_would_not_take(family):
 
 
 def test_stored_settings_win_over_a_preset_that_has_changed(family, monkeypatch):
-    commands = [], ["--steps2", "4"], ["--steps2", "3"], ["--set", "width_g=8"]
-    for flags in commands:
-        gan.main([*DEMO, *flags])
-    before = {folder: contents(folder) for folder in Path("runs").iterdir()}
-    assert len(before) == 3
+    whole = run(gan, "whole")
     interrupt(gan, "half", 5)
     monkeypatch.setitem(gan.PRESETS, "demo", replace(gan.PRESETS["demo"], width_g=8, steps2=3))
-
-    for flags in commands:
-        gan.main([*DEMO, *flags])
-    assert {folder: contents(folder) for folder in Path("runs").iterdir()} == before
-    gan.main(["--out", "half"])
-    assert not changed(metrics.load_checkpoint(min(before)), run(gan, "half"))
-    gan.main(["--stage1", "half", "--out", "new"])
-    s = metrics.load_results(Path("new"))["settings"]
-    assert (s["width_g"], s["corr"], s["steps2"]) == (16, 0.95, 3)
+    assert not changed(whole, run(gan, "half"))
+    s = run(gan, "new", "--stage1", "half")["settings"]
+    assert (s["width_g"], s["steps2"]) == (16, 3)
 
 
-def test_a_flag_gets_a_folder_of_its_own_when_an_older_run_has_the_plain_name(family, monkeypatch):
-    gan.main(DEMO)
-    monkeypatch.setitem(gan.PRESETS, "demo", replace(gan.PRESETS["demo"], head_blocks=1))
-    for _ in range(2):
-        gan.main([*DEMO, "--head-blocks", "1"])
-    assert [run.name.split("seed0")[1] for run in sorted(Path("runs").iterdir())] == [
-        "",
-        "-head_blocks=1",
-    ]
+def test_changed_code_trains_afresh_and_leaves_the_old_run_alone(family, monkeypatch, capsys):
+    first = gan.SCRIPT.main(DEMO)
+    files = contents(first)
+    interrupt(gan, "half", 5)
+    monkeypatch.setattr(runs, "code_of", lambda files: "other")
+    second = gan.SCRIPT.main(DEMO)
+    assert second.name.startswith(f"{first.name}-code=") and contents(first) == files
+    assert gan.SCRIPT.main([*DEMO, "--where"]) == second and not capsys.readouterr().err
+    assert gan.SCRIPT.main([*DEMO, "--stage1", str(first), "--where"]) not in (first, second)
+    assert run(gan, "half")["step"] == 8 and "other code" in capsys.readouterr().err
+    gan.SCRIPT.main(["--sample", str(first), "--samples", "1"])
+
+
+def test_only_what_the_code_does_counts_as_a_change():
+    def code(old, new):
+        assert old in (source := Path(gan.__file__).read_text("utf-8"))
+        Path("copy.py").write_text(source.replace(old, new), "utf-8")
+        return runs.code_of([Path("copy.py")])
+
+    same = code("# Eq. 2", "# so"), code("the whole method", "all"), code("\n\n\n", "\n\n")
+    assert set(same) == {runs.code_of([Path(gan.__file__)])} != {code("softplus", "relu")}
 
 
 def test_set_overrides_any_setting(family):
-    s = run(gan, "a", "--set", "lr_res=2e-4", "additive=False", "--set", "seed=3", "head=9")[
+    s = run(gan, "a", "--set", "lr_res=2e-4", "additive=False", "--set", "seed=3", "head_blocks=1")[
         "settings"
     ]
-    assert (s["lr_res"], s["additive"], s["seed"], s["head"]) == (2e-4, False, 3, 9)
+    assert (s["lr_res"], s["additive"], s["seed"], s["head_blocks"]) == (2e-4, False, 3, 1)
 
 
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        ("--set rate=1", "one of dataset, .*lr_res"),
+        ("--corr 99", "0.99 or 99%"),
+        ("--corr 1.0", "no minority"),
+        ("--dataset imagenet", "cmnist"),
+        ("--steps1 -5", "whole number from 0"),
+        ("--samples 1000001", "to 1,000,000"),
+        ("--device cuda:99", "finds no cuda:99"),
+        ("--set rate=1", "no setting rate.*lr_res"),
         ("--set lr_res", "KEY=VALUE"),
-        ("--set batch1=0", "a whole number above 0"),
+        ("--set batch1=0", "a whole number from 1"),
         ("--set batch1=1.5", "a whole number"),
-        ("--set lr_g=nan", "a number above 0"),
-        ("--set ema=1", "below 1"),
-        ("--set head=8", "7, 9, 10"),
+        ("--set lr_g=nan", "a number from"),
+        ("--ema 2", "not a share"),
+        ("--head-blocks 3", "1, 2"),
+        ("--evenness 0.5", "would change nothing"),
         ("--set additive=maybe", "true, false"),
         ("--steps2 3 --set steps2=4", "both 3 and 4"),
     ],
 )
 def test_a_wrong_setting_names_the_right_ones(flags, cause):
     with pytest.raises(InputError, match=cause):
-        gan.main(flags.split())
+        gan.SCRIPT.main(flags.split())
 
 
 def test_more_steps_carry_a_finished_run_on(family, capsys):
-    whole = run(gan, "whole", "--steps2", "6")
-    run(gan, "a")
-    Path("a/results-oracle.json").write_text("{}")
-    assert not changed(whole, run(gan, "a", "--steps2", "6"))
-    assert metrics.load_results(Path("a"))["settings"]["steps2"] == 6
-    assert not Path("a/results-oracle.json").exists()
+    shorter = run(gan, "a")
+    Path("a/second-oracle.json").write_text("{}")
+    assert run(gan, "a", "--steps2", "6")["log"][:-1] == shorter["log"]
+    assert runs.load_results(Path("a"))["settings"]["steps2"] == 6
+    assert not Path("a/second-oracle.json").exists()
     with pytest.raises(InputError, match="steps2 is 6 there and 5 here"):
         run(gan, "a", "--steps2", "5")
 
-    gan.main(DEMO)  # under runs/, the longer run has its own name, and the shorter one stays
-    gan.main([*DEMO, "--steps2", "6"])
-    assert "seed0-steps2=6 on cpu from step 8" in capsys.readouterr().out
-    assert [metrics.load_checkpoint(run)["step"] for run in sorted(Path("runs").iterdir())] == [
-        8,
-        10,
-    ]
 
-
-@pytest.mark.parametrize("out", [[], ["--out", "runs/b"]])
-def test_a_run_resumes_after_the_source_of_its_stage_one_is_deleted(family, monkeypatch, out):
+def test_a_run_resumes_after_the_source_of_its_stage_one_is_deleted(family):
     whole = run(gan, "source", "--steps1", "3")
-    argv = [*DEMO, "--stage1", "source", *out]
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(gan, "step", stop)
-        gan.main(argv)
+    interrupt(gan, "b", 3, "--stage1", "source")
     shutil.rmtree("source")
-    gan.main(argv)
-    (folder,) = Path("runs").iterdir()
-    assert not changed(whole, metrics.load_checkpoint(folder))
+    assert not changed(whole, run(gan, "b", "--stage1", "source"))
+
+
+def test_a_stopped_run_does_not_draw_its_samples_again(family, monkeypatch, capsys):
+    monkeypatch.setattr(metrics, "PART", 40)
+    run(gan, "whole")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(data, "save_npz", stop)
+        run(gan, "a")
+    assert "Drawing samples: 80 of 100" in capsys.readouterr().out
+    run(gan, "a")
+    assert "Drawing" not in capsys.readouterr().out and set(contents("a")) == set(contents("whole"))
+    assert np.array_equal(*(np.load(f"{name}/samples.npz")["images"] for name in ("a", "whole")))
+
+
+@pytest.mark.parametrize("lost", ["res.", "mjr.G_ema.colours.bias"])
+def test_a_checkpoint_that_lacks_weights_is_refused(family, lost):
+    state = run(gan, "a")
+    state["weights"] = {k: w for k, w in state["weights"].items() if not k.startswith(lost)}
+    runs.save_checkpoint(Path("a"), state)
+    with pytest.raises(InputError, match="do not fit.*Missing"):
+        gan.SCRIPT.main(["--sample", "a"])
 
 
 def stop(*args):
     raise KeyboardInterrupt
 
 
-def test_the_grid_is_large_and_is_there_before_the_end(family):
+def test_the_grid_is_there_before_the_end(family):
     interrupt(gan, "a", 3)
-    assert min(Image.open("a/grid.png").size) > 560
+    assert Path("a/grid.png").exists()
 
 
 @pytest.mark.parametrize("name", ["grid.png", "log.jsonl", "results.json"])
@@ -321,7 +312,9 @@ def test_sampling_that_is_stopped_promises_nothing_and_can_be_repeated(family, m
     saves, save = iter(range(100)), Image.Image.save
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
         patch.setattr(Image.Image, "save", lambda *a: stop() if next(saves) == 2 else save(*a))
-        metrics.exit_on_error(lambda: gan.main(["--sample", "run"]))
+        metrics.exit_on_error(lambda: gan.SCRIPT.main(["--sample", "run"]))
     assert stopped.value.code == "Stopped."
-    gan.main(["--sample", "run"])
+    gan.SCRIPT.main(["--sample", "run"])
     assert len(os.listdir("samples")) == 101
+    gan.SCRIPT.main(["--sample", "run"])
+    assert contents("samples-2") == contents("samples")

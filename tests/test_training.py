@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import changed, interrupt, run
+from helpers import InMemory, changed, interrupt, run
 
+import data
 import ddpm
 import gan
 import metrics
 import vae
-from tools import models
-from tools.benchmarks.rehearsal import Rehearsal
+from support import runs
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 READ_THE_LABELS = {
@@ -31,7 +31,7 @@ READ_THE_LABELS = {
 
 
 def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
-    before, after = run(family, "a", "--steps2", "0"), run(family, "b")
+    before, after = run(family, "a", "--steps2", "0"), run(family, "b", "--lr-res", "0.3")
     assert changed(before, after) == {name for name in after["weights"] if name.startswith("res.")}
     with np.load("a/samples.npz") as a, np.load("b/samples.npz") as b:
         same = (a["images"] == b["images"]).all((1, 2, 3))
@@ -56,12 +56,9 @@ def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family):
         (vae, "proregen", ""),
         (gan, "proregen", ""),
         (ddpm, "proregen", ""),
-        (gan, "proregen", "--variant plus"),
-        (ddpm, "proregen", "--variant plus"),
-        (gan, "proregen", "--single-stage"),
-        (gan, "proregen", "--single-stage --set plain=true batch1=16"),
+        (gan, "published", "--single-stage --batch1 16 --steps2 4"),
         (gan, "reweight", ""),
-        (vae, "chvae", ""),
+        (vae, "chvae", "--steps2 4 --batch1 4 --batch2 4 --save-every 2"),
         (gan, "causalgan", "--dataset mnistcorr --steps2 4"),
     ],
 )
@@ -70,7 +67,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny_presets, hasty_oracle, script
     unbroken = run(script, "a", *flags.split(), method=method)
     for steps, saved in (0, 0), (3, 2), (2, 4), (3, 6):
         interrupt(script, "b", steps, *flags.split(), method=method)
-        assert metrics.load_checkpoint(Path("b"))["step"] == saved
+        assert runs.load_checkpoint(Path("b"))["step"] == saved
     assert not changed(unbroken, run(script, "b", *flags.split(), method=method))
     assert np.array_equal(np.load("a/samples.npz")["images"], np.load("b/samples.npz")["images"])
 
@@ -89,17 +86,10 @@ def test_compile_changes_no_weight_and_no_name(tiny_presets, monkeypatch):
     assert graphs and not changed(eager, compiled)
 
 
-class InMemory(Rehearsal):
-    def steps(self, stage, n, *optimisers):
-        return range(n)
-
-
 def scores(s, digits, judge):
     """Majority correctness, and the share of the minority that has the colour asked for."""
-    model, train = models.build(digits.layout, s)
-    model.to(memory_format=torch.channels_last)
-    train(digits.train, InMemory("cpu", 0))
-    samples = metrics.generate(model.eval().sample, metrics.every_pair(digits, 3), 0, "cpu")
+    model = InMemory().rehearse(digits.layout, digits.train, s)
+    samples = metrics.generate(model.eval().sample, data.every_pair(digits.layout, 3), 0, "cpu")
     is_majority = digits.layout.is_majority(samples)
     majority, minority = (judge.correctness(samples[rows]) for rows in (is_majority, ~is_majority))
     return majority["correctness"], minority["x2_correctness"]
@@ -108,19 +98,9 @@ def scores(s, digits, judge):
 @pytest.mark.parametrize(
     "script, short",
     [
-        (vae, {"steps1": 500, "batch1": 32, "lr": 4e-3, "steps2": 200, "batch2": 4}),
-        (gan, {"steps1": 600, "steps2": 300, "batch2": 4}),
-        (
-            ddpm,
-            {
-                "steps1": 600,
-                "batch1": 16,
-                "lr": 4e-3,
-                "steps2": 400,
-                "batch2": 16,
-                "sample_steps": 4,
-            },
-        ),
+        (vae, {"steps1": 400, "lr": 4e-3, "steps2": 150, "batch2": 8}),
+        (gan, {"steps1": 500, "steps2": 200, "batch2": 8}),
+        (ddpm, {"steps1": 600, "batch1": 16, "lr": 4e-3, "steps2": 300, "sample_steps": 4}),
     ],
 )
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, script, short):

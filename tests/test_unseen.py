@@ -5,14 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import load_set
 
 import data
 import gan
 import metrics
+from support import runs
+from support.errors import InputError
 
 
 def test_a_seeded_share_of_the_rare_pairs_goes_and_nothing_else(digits):
-    dataset = data.load("cmnist", 0.95, demo=True, unseen=0.3)
+    dataset = load_set("cmnist", 0.95, preset="demo", unseen=0.3)
     layout, gone = dataset.layout, list(dataset.layout.unseen)
     expected = layout.counts(digits.train).flatten()
     assert len(gone) == 27 and expected[gone].all() and all(pair % 11 for pair in gone)
@@ -26,14 +29,14 @@ def test_a_seeded_share_of_the_rare_pairs_goes_and_nothing_else(digits):
 
 @pytest.mark.parametrize("share, cause", [(0.001, "takes 0 of the 90"), (1.0, "takes 90 of the")])
 def test_a_share_that_takes_none_or_all_is_refused(digits, share, cause):
-    with pytest.raises(data.InputError, match=cause):
+    with pytest.raises(InputError, match=cause):
         data.without_pairs(digits, share, 0)
 
 
 def test_unseen_pairs_are_scored_apart(tiny_presets, capsys):
-    gan.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu", "--unseen", "30%"])
+    gan.SCRIPT.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu", "--unseen", "30%"])
     run = Path("runs/proregen-gan-cmnist-0.95-demo-seed0-unseen=0.3")
-    results = metrics.load_results(run)
+    results = runs.load_results(run)
     assert [results[g]["n_judged"] for g in ("majority", "minority", "unseen")] == [10, 63, 27]
     assert "\nunseen " in capsys.readouterr().out
     metrics.main([str(run), "--device", "cpu"])
@@ -41,7 +44,7 @@ def test_unseen_pairs_are_scored_apart(tiny_presets, capsys):
 
 
 def test_pairs_that_happen_to_have_no_image_are_warned_of_and_scored_apart(tiny_presets, capsys):
-    gan.main(["--preset", "demo", "--device", "cpu", "--out", "run"])
+    gan.SCRIPT.main(["--preset", "demo", "--device", "cpu", "--out", "run"])
     assert "or 49 other pairs" in capsys.readouterr().out
-    results = metrics.load_results(Path("run"))
+    results = runs.load_results(Path("run"))
     assert [results[g]["n_judged"] for g in ("majority", "minority", "unseen")] == [10, 36, 54]

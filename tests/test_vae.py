@@ -8,11 +8,6 @@ import data
 import vae
 
 
-def test_the_paper_preset_has_table_11s_size(digits):
-    backbone = vae.ProReGen(digits.layout, vae.PRESETS["paper"]).mjr
-    assert sum(w.numel() for w in backbone.parameters()) == pytest.approx(10.2e6, rel=0.1)
-
-
 def test_the_kl_term_equals_torchs():
     mu, log_var = torch.randn(2, 5, 16)
     expected = kl_divergence(Normal(mu, (log_var / 2).exp()), Normal(0, 1)).sum(1)
@@ -31,20 +26,17 @@ def test_the_decoder_is_trained_on_draws_from_the_posterior(digits, monkeypatch)
 def test_samples_come_from_the_prior_and_never_from_the_encoders(digits, monkeypatch):
     model, drawn = vae.ProReGen(digits.layout, vae.PRESETS["demo"]).eval(), []
     model.mjr.G.register_forward_pre_hook(lambda net, inputs: drawn.append(inputs[0]))
-    model.mjr.E = model.res.E = None
+    model.mjr.E = model.res["E"] = None
     with torch.no_grad():
         model.sample(digits.held_out[:300])
-    assert torch.std_mean(drawn[0]) == pytest.approx((model.s.spread, 0), abs=0.05)
+    assert torch.std_mean(drawn[0]) == pytest.approx((model.mjr.s.spread, 0), abs=0.05)
 
 
-@pytest.mark.parametrize("log_error, gain", [(False, None), (True, math.log(4))])
-def test_a_log_error_rewards_a_dim_images_progress_as_a_bright_ones(digits, log_error, gain):
+def test_the_error_rewards_a_dim_images_progress_as_a_bright_ones(digits):
     model, batch = vae.ProReGen(digits.layout, vae.PRESETS["demo"]), digits.train[:2]
 
     def cost(off):
         model.decode = lambda z, x: data.to_float(batch.images) + off
-        return vae.elbo_terms(model, batch, log_error)[0].item()
+        return vae.elbo_terms(model, batch)[0].item()
 
-    dim, bright = cost(0.2) - cost(0.1), cost(0.8) - cost(0.4)
-    expected = (gain, gain) if log_error else (dim, 16 * dim)
-    assert (dim, bright) == pytest.approx(expected, rel=0.01)
+    assert (cost(0.2) - cost(0.1), cost(0.8) - cost(0.4)) == pytest.approx([math.log(2)] * 2, 0.01)

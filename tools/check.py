@@ -2,7 +2,7 @@
 
 bash run_all.sh list | python -m tools.check --preset paper
 python -m tools.check --find-preset     # print the preset that suits this machine
-python -m tools.check --capture         # succeed if --compile takes the steps that eager mode does
+python -m tools.check --capture         # succeed if CUDA graphs do what eager mode does
 """
 
 import argparse
@@ -17,17 +17,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
-import data
 import gan
 import metrics
-from beyond import plus
-from data import InputError
-from records.devices import cuda_works, trouble_with_card
-from tools import estimate, models
-from tools.benchmarks.rehearsal import Rehearsal, made_up, rehearse
+from support import devices, runs
+from support.errors import InputError
+from tools import estimate, scripts
+from tools.rehearsal import Rehearsal, made_up
 
 
 class DrawnOnTheCpu(TorchFunctionMode):
@@ -37,6 +32,8 @@ class DrawnOnTheCpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.randn_like:
             return torch.randn(args[0].shape).to(args[0])
+        if func is torch.randint_like:
+            return func(torch.empty(args[0].shape), *args[1:]).to(args[0])
         if func in (torch.rand, torch.randn, torch.randint) and "device" in kwargs:
             return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
         return func(*args, **kwargs)
@@ -44,8 +41,7 @@ class DrawnOnTheCpu(TorchFunctionMode):
 
 def losses_of(s: Any, run: Rehearsal) -> torch.Tensor:
     layout, images = made_up("cmnist")
-    torch.manual_seed(0)
-    rehearse(layout, images, s, run)
+    run.rehearse(layout, images, s)
     return torch.tensor([float(loss) for losses in run.losses for loss in losses.values()])
 
 
@@ -57,7 +53,7 @@ def require_alike(what: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 
 def compare_with_cpu(preset: str, device: torch.device) -> None:
-    for name, script in models.SCRIPTS.items():
+    for name, script in scripts.OURS.items():
         s = replace(script.preset(preset, "cmnist"), batch2=4)
         s = s if name == "edit" else replace(s, batch1=4)
         with DrawnOnTheCpu():
@@ -68,36 +64,39 @@ def compare_with_cpu(preset: str, device: torch.device) -> None:
 def compare_with_eager(preset: str, device: torch.device) -> None:
     if device.type != "cuda":
         raise InputError("steps are captured on CUDA only.")
-    every = [script.preset(preset, "cmnist") for script in models.SCRIPTS.values()]
-    every += [plus.adapted(s) for s in every if s.model in ("gan", "ddpm")]
-    for s in every:
+    for script in scripts.OURS.values():
+        s = script.preset(preset, "cmnist")
         if s.model in ("gan", "edit"):  # their duel enlarges rounding, unless its steps are short
             s = replace(
                 s, **{key: getattr(s, key) / 10 for key in vars(s) if key.startswith("lr_")}
             )
         eager, graph = (losses_of(s, Rehearsal(device, 18, capture=on)) for on in (False, True))
         require_alike(f"captured and eager {s.model} losses", graph, eager)
+        if s.model != "edit":
+            compare_samples(s, device)
+
+
+@torch.no_grad()
+def compare_samples(s: Any, device: torch.device, n: int = 1500) -> None:
+    layout, images = made_up("cmnist")
+    model = Rehearsal(device, 1).rehearse(layout, images, s).eval()
+    asked = images[torch.arange(n) % len(images)]  # enough for the last batches to be replays
+    eager, graph = (
+        metrics.generate(sampler, asked, 0, device).images.float().mean((1, 2, 3))[-10:]
+        for sampler in (model.sample, metrics.as_one_graph(model.sample, device))
+    )
+    require_alike(f"captured and eager {s.model} samples", graph, eager)
 
 
 def resume_and_score(preset: str, device: torch.device, data_dir: Path) -> None:
     """A real run on Colored-MNIST, which also fetches what the grid's first run would."""
-    flags = f"--preset {preset} --device {device} --steps1 4 --samples 100".split()
+    same = {"preset": preset, "device": device, "data_dir": data_dir, "steps1": 4, "samples": 100}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        for name, steps in ("whole", "4"), ("resumed", "2"), ("resumed", "4"):
-            gan.main(
-                [
-                    *flags,
-                    "--data-dir",
-                    str(data_dir),
-                    "--steps2",
-                    steps,
-                    "--out",
-                    f"{folder}/{name}",
-                ]
+        for name, steps in ("whole", 4), ("resumed", 2), ("resumed", 4):
+            gan.SCRIPT.execute(
+                same | {"steps2": steps, "out": Path(folder, name), "compile": False}, []
             )
-        whole, resumed = (
-            metrics.load_checkpoint(Path(folder, name)) for name in ("whole", "resumed")
-        )
+        whole, resumed = (runs.load_checkpoint(Path(folder, name)) for name in ("whole", "resumed"))
     print("ok: a run is trained, saved and scored")
     heads = (
         torch.cat(
@@ -118,18 +117,13 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--preset", default="small", choices=("demo", "small", "paper"), help="default: small")
     add("--find-preset", action="store_true", help="only print the preset for this machine")
-    add("--capture", action="store_true", help="only compare --compile with eager steps")
-    add("--device", default="auto", help="default: a GPU if found")
-    data.add_data_dir(parser)
-    args = parser.parse_args(argv)
-    if (args.find_preset or args.preset == "paper") and (trouble := trouble_with_card()):
+    add("--capture", action="store_true", help="only compare captured with eager steps")
+    args = devices.parse_with_machine(parser, argv)
+    device = args.device
+    if (args.find_preset or args.preset == "paper") and (trouble := devices.trouble_with_card()):
         raise InputError(f"{trouble}\nPRESET=small asks for the CPU's grid instead.")
     if args.find_preset:
-        return print("paper" if cuda_works() else "small")
-    try:
-        device = metrics.parse_device(args.device)
-    except argparse.ArgumentTypeError as error:
-        parser.error(str(error))
+        return print("paper" if device.type == "cuda" else "small")
     if args.capture:
         return compare_with_eager(args.preset, device)
 
@@ -138,9 +132,7 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError(
             "give the grid's commands on standard input, or run: bash run_all.sh check"
         )
-    print(
-        f"Checking the {args.preset} preset on {metrics.provenance(device)['hardware']}", flush=True
-    )
+    print(f"Checking the {args.preset} preset on {devices.hardware(device)}", flush=True)
     resume_and_score(args.preset, device, args.data_dir)
     if device.type != "cpu":
         compare_with_cpu(args.preset, device)

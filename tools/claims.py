@@ -6,28 +6,28 @@ python -m tools.claims runs
 import argparse
 import math
 import statistics
-import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from scipy.stats import t as student
 
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import metrics
-from data import InputError
+from support.errors import InputError
 from tools.rows import Experiment, Pooled, by_seed, pool, read
 
 ONE_SEED = 0.12  # how far a single seed has been from the others
 CLOSE = 0.05  # a difference that "matches" or "costs little" allows
+COPIES = 0.1
 RULE = f"""Each claim compares two sides, as means over their seeds. The margin is Welch's 95%
 interval of their difference, or {ONE_SEED} where a side has one seed. A claim is **reproduced** if
 the whole interval agrees with it, **contradicted** if none of it does, and otherwise **within the
-noise**. "Matches" and "costs little" allow a loss of {CLOSE}."""
+noise**. "Matches" and "costs little" allow a loss of {CLOSE}. A side that wins on the minority with
+more than {COPIES:.0%} of near copies **rests on copies**, which is no win."""
 
 Side = tuple[str, str]  # a method, and the settings that are not the preset's
-OURS, NAIVE, REWEIGHTED = ("proregen", ""), ("naive", ""), ("reweight", "")
+IT, NAIVE, REWEIGHTED = ("it", ""), ("naive", ""), ("reweight", "")  # "it": published, then ours
+HVAE = ("chvae", "")
 
 
 @dataclass(frozen=True)
@@ -36,68 +36,31 @@ class Claim:
 
     text: str
     where: str  # the dataset, its strength and the family
-    first: Side
-    second: Side | float  # or a figure that the paper gives
+    first: Side = IT
+    second: Side | float = NAIVE  # or a figure that the paper gives
     score: str = "minority correctness"
     allowed: float = 0.0
 
 
 FAMILIES = {"vae": "VAE", "gan": "GAN", "ddpm": "DM"}
-TABLE_1 = "cmnist 0.95 gan"
+VAE, GAN, DM = (f"cmnist 0.99 {model}" for model in FAMILIES)
+TABLE_1, VARIETY, MAJORITY = "cmnist 0.95 gan", "minority coverage", "majority correctness"
 CLAIMS = [
-    Claim("Table 1: the GAN matches the paper's correctness", TABLE_1, OURS, 0.9256, allowed=CLOSE),
-    *(
-        Claim(f"Figure 2: the {name} beats naive", f"cmnist 0.99 {model}", OURS, NAIVE)
-        for model, name in FAMILIES.items()
-    ),
-    *(
-        Claim(
-            f"Figure 2: re-weighting matches the {name}",
-            f"cmnist 0.99 {model}",
-            REWEIGHTED,
-            OURS,
-            allowed=CLOSE,
-        )
-        for model, name in FAMILIES.items()
-    ),
-    Claim(
-        "Figure 2: re-weighting loses the GAN coverage",
-        "cmnist 0.99 gan",
-        OURS,
-        REWEIGHTED,
-        "minority coverage",
-    ),
-    Claim(
-        "Figure 2: it loses the DM coverage",
-        "cmnist 0.99 ddpm",
-        OURS,
-        REWEIGHTED,
-        "minority coverage",
-    ),
-    Claim(
-        "Figure 2: it gains the VAE coverage",
-        "cmnist 0.99 vae",
-        REWEIGHTED,
-        OURS,
-        "minority coverage",
-    ),
-    Claim("Figure 2: causal-cHVAE beats naive", "cmnist 0.99 vae", ("chvae", ""), NAIVE),
-    Claim(
-        "Figure 2: it loses on the majority",
-        "cmnist 0.99 vae",
-        NAIVE,
-        ("chvae", ""),
-        "majority correctness",
-    ),
-    Claim(
-        "Section 5.1: its fine-tuning causes that",
-        "cmnist 0.99 vae",
-        ("chvae", "steps2=0"),
-        ("chvae", ""),
-        "majority correctness",
-    ),
-    Claim("Figure 3: the VAE beats naive", "mnistcorr 0.99 vae", OURS, NAIVE),
-    Claim("Figure 3: the GAN beats naive", "mnistcorr 0.99 gan", OURS, NAIVE),
+    Claim("Table 1: the GAN matches the paper's correctness", TABLE_1, IT, 0.9256, allowed=CLOSE),
+    Claim("Figure 2: the VAE beats naive", VAE),
+    Claim("Figure 2: the GAN beats naive", GAN),
+    Claim("Figure 2: the DM beats naive", DM),
+    Claim("Figure 2: re-weighting matches the VAE", VAE, REWEIGHTED, IT, allowed=CLOSE),
+    Claim("Figure 2: re-weighting matches the GAN", GAN, REWEIGHTED, IT, allowed=CLOSE),
+    Claim("Figure 2: re-weighting matches the DM", DM, REWEIGHTED, IT, allowed=CLOSE),
+    Claim("Figure 2: re-weighting loses the GAN coverage", GAN, IT, REWEIGHTED, VARIETY),
+    Claim("Figure 2: it loses the DM coverage", DM, IT, REWEIGHTED, VARIETY),
+    Claim("Figure 2: it gains the VAE coverage", VAE, REWEIGHTED, IT, VARIETY),
+    Claim("Figure 2: causal-cHVAE beats naive", VAE, HVAE),
+    Claim("Figure 2: it loses on the majority", VAE, NAIVE, HVAE, MAJORITY),
+    Claim("Section 5.1: its fine-tuning causes that", VAE, ("chvae", "steps2=0"), HVAE, MAJORITY),
+    Claim("Figure 3: the VAE beats naive", "mnistcorr 0.99 vae"),
+    Claim("Figure 3: the GAN beats naive", "mnistcorr 0.99 gan"),
     Claim(
         "Figure 3: naive matches CausalGAN",
         "mnistcorr 0.99 gan",
@@ -105,35 +68,14 @@ CLAIMS = [
         ("causalgan", ""),
         allowed=CLOSE,
     ),
-    Claim("Figure 4: the GAN beats naive", "ccifar 0.8 gan", OURS, NAIVE),
-    Claim("Figure 4: the DM beats naive", "ccifar 0.99 ddpm", OURS, NAIVE),
-    Claim("Figure 5: the DM beats naive", "celeba 0.99 ddpm", OURS, NAIVE),
-    Claim(
-        "Table 1: two stages beat one, with one Adam",
-        TABLE_1,
-        OURS,
-        ("proregen", "single_stage=True"),
-    ),
-    Claim(
-        "Table 1: they do when the heads keep their own",
-        TABLE_1,
-        OURS,
-        ("proregen", "single_stage=True, plain=True"),
-    ),
-    Claim(
-        "Table 12: errors in m cost little",
-        TABLE_1,
-        ("proregen", "m_error=0.5"),
-        OURS,
-        allowed=CLOSE,
-    ),
-    Claim("Table 14: two blocks beat one", TABLE_1, OURS, ("proregen", "head_blocks=1")),
-    Claim(
-        "Appendix F: exchanging x1 and x2 is worse",
-        TABLE_1,
-        OURS,
-        ("proregen", "swap=True, keep=0.0, tint=0.0"),  # keep would forbid the new digit
-    ),
+    Claim("Figure 4: the GAN beats naive", "ccifar 0.8 gan"),
+    Claim("Figure 4: the DM beats naive", "ccifar 0.99 ddpm"),
+    Claim("Figure 5: the DM beats naive", "celeba natural ddpm"),
+    Claim("Figure 19: it does at 99% too", "celeba 0.99 ddpm"),
+    Claim("Table 1: two stages beat one", TABLE_1, IT, ("it", "single_stage=True")),
+    Claim("Table 12: errors in m cost little", TABLE_1, ("it", "m_error=0.5"), IT, allowed=CLOSE),
+    Claim("Table 14: two blocks beat one", TABLE_1, IT, ("it", "head_blocks=1")),
+    Claim("Appendix F: exchanging x1 and x2 is worse", TABLE_1, IT, ("it", "swap=True")),
 ]
 
 
@@ -149,45 +91,51 @@ def margin(first: list[float], second: list[float]) -> float:
     return student.ppf(0.975, freedom) * math.sqrt(variance)
 
 
-def judged(claim: Claim, pooled: Pooled, preset: str) -> list[str]:
-    """A row of the table: the claim, what was found, and the verdict."""
+def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str]:
+    """The verdict, and what was found, with the method `it` as the paper's."""
+    (dataset, corr, model), (group, score) = claim.where.split(), claim.score.split()
 
-    def values(side: Side) -> list[float]:
-        (dataset, corr, model), (group, score) = claim.where.split(), claim.score.split()
-        rows = pooled.get(Experiment(preset, dataset, corr, model, *side), [])
-        return by_seed(rows, group, score, "inception" if preset == "paper" else "oracle")
+    def values(side: Side, score: str) -> list[float]:
+        e = Experiment(preset, dataset, corr, model, it if side[0] == "it" else side[0], side[1])
+        return by_seed(
+            pooled.get(e, []), group, score, "inception" if preset == "paper" else "oracle"
+        )
 
-    first, second = (
-        values(claim.first),
-        values(claim.second) if isinstance(claim.second, tuple) else [],
-    )
+    first = values(claim.first, score)
+    second = values(claim.second, score) if isinstance(claim.second, tuple) else []
     if not first or (isinstance(claim.second, tuple) and not second):
-        return [claim.text, "", "not run"]
-    a, b = (
-        statistics.mean(first),
-        claim.second if isinstance(claim.second, float) else statistics.mean(second),
-    )
+        return "not run", ""
+    a = statistics.mean(first)
+    b = claim.second if isinstance(claim.second, float) else statistics.mean(second)
     lead, noise = a - b + claim.allowed, margin(first, second)
     verdict = (
         "reproduced" if lead > noise else "contradicted" if lead < -noise else "within the noise"
     )
+    if verdict == "reproduced" and max(values(claim.first, "memorisation"), default=0) > COPIES:
+        verdict = "rests on copies"
     seeds = " and ".join(str(len(side)) for side in (first, second) if side)
-    return [claim.text, f"{a:.3f} against {b:.3f}, ± {noise:.3f} (seeds: {seeds})", verdict]
+    return verdict, f"{a:.3f} against {b:.3f}, ± {noise:.3f} (seeds: {seeds})"
 
 
 def table(pooled: Pooled, preset: str) -> str:
-    rows = [judged(claim, pooled, preset) for claim in CLAIMS]
-    lines = [
-        f"| {' | '.join(row)} |" for row in (["Claim", "Found", "Verdict"], ["---"] * 3, *rows)
-    ]
+    """Claims that neither stage II was run for are listed below it."""
+    rows, not_run = [["Claim", "As published", "With our stage II"], ["---"] * 3], []
+    for claim in CLAIMS:
+        theirs, ours = (judged(claim, pooled, preset, it) for it in ("published", "proregen"))
+        cells = [": ".join(filter(None, found)) for found in (theirs, ours)]
+        if theirs[0] == ours[0] == "not run":
+            not_run.append(claim.text)
+        else:
+            rows.append([claim.text, cells[0], "" if theirs == ours else cells[1]])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    lines += ["", f"Not run: {'; '.join(not_run)}."] * bool(not_run)
     return "\n".join([*lines, "", summary(pooled, preset)])
 
 
 def summary(pooled: Pooled, preset: str) -> str:
-    verdicts = [judged(claim, pooled, preset)[2] for claim in CLAIMS]
-    kinds = ("reproduced", "contradicted", "within the noise", "not run")
-    counts = ", ".join(f"{verdicts.count(kind)} {kind}" for kind in kinds)
-    return f"Of {len(CLAIMS)} claims of the paper, with the `{preset}` preset: {counts}."
+    verdicts = Counter(judged(claim, pooled, preset, "published")[0] for claim in CLAIMS)
+    counts = ", ".join(f"{n} {kind}" for kind, n in sorted(verdicts.items()))
+    return f"Of the paper's {len(CLAIMS)} claims, on its own stage II with `{preset}`: {counts}."
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -4,26 +4,24 @@ python -m tools.compare RUN [RUN ...] --out compare.png
 """
 
 import argparse
-import sys
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
-
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
 import metrics
-from data import InputError
+from support.errors import InputError
+from support.runs import Record, load_results
 from tools.rows import experiment_of
 
 WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; a small grid is enlarged to the first
+SIGNATURE = "ProReGen's compare"  # in its pictures, which alone it may replace
 
 
-def title(results: metrics.Scores) -> str:
+def title(results: Record) -> str:
     return experiment_of(results)._replace(changes="").title
 
 
-def table(runs: list[metrics.Scores]) -> str:
+def table(runs: list[Record]) -> str:
     columns = [
         (group, key) for key in ("correctness", "coverage") for group in ("majority", "minority")
     ]
@@ -38,7 +36,7 @@ def table(runs: list[metrics.Scores]) -> str:
     return "\n".join(lines)
 
 
-def picture(runs: list[metrics.Scores], grids: list[Image.Image]) -> Image.Image:
+def picture(runs: list[Record], grids: list[Image.Image]) -> Image.Image:
     grids = [ImageOps.scale(g, max(1, WIDTH // g.width), Image.Resampling.NEAREST) for g in grids]
     width, height = max(g.width for g in grids), max(g.height for g in grids)
     size = (MARGIN + len(grids) * (width + MARGIN), CAPTION + height + MARGIN)
@@ -61,8 +59,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.out.suffix.lower() != ".png":
         raise InputError(f"--out {args.out} is not a picture's name. End it in .png.")
-    runs = [metrics.load_results(run) for run in args.runs]
-    picture(runs, [Image.open(run / "grid.png") for run in args.runs]).save(args.out)
+    if args.out.exists() and SIGNATURE.encode() not in args.out.read_bytes()[:200]:
+        raise InputError(f"{args.out} exists, and is no earlier comparison. Give another --out.")
+    runs, info = [load_results(run) for run in args.runs], PngImagePlugin.PngInfo()
+    info.add_text("Software", SIGNATURE)
+    picture(runs, [Image.open(run / "grid.png") for run in args.runs]).save(args.out, pnginfo=info)
     print(f"\n{table(runs)}\n\nOpen {args.out}: a row for each x1, and a column for each x2.")
 
 

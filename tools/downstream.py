@@ -4,43 +4,35 @@ python -m tools.downstream RUN
 """
 
 import argparse
-import sys
 from pathlib import Path
-
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import data
 import metrics
-from records.results import try_downstream
-from scoring.downstream import BATCH, accuracy, even, fit, table, training_sets  # noqa: F401
-
-
-def weight_decay(text: str) -> float:
-    if not 0 <= float(text) <= 100:
-        raise argparse.ArgumentTypeError(f"give a number from 0 to 100, not {text}")
-    return float(text)
+from support import devices, runs, verdict
+from support.errors import InputError, own_command
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train a classifier with a run's samples.")
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a finished run, which gains a downstream.json")
-    add("--steps", default=1500, type=data.whole_number(10, 100_000), help="default: 1500")
-    add("--dro", type=weight_decay, metavar="DECAY", help="add group DRO, with this weight decay")
-    add("--device", default="auto", type=metrics.parse_device, help="default: a GPU if found")
-    data.add_data_dir(parser)
-    args = parser.parse_args(argv)
+    add("--steps", default=1500, type=int, help="default: 1500")
+    add("--dro", type=float, metavar="DECAY", help="add group DRO, with this weight decay")
+    args = devices.parse_with_machine(parser, argv)
+    if not (10 <= args.steps <= 100_000 and 0 <= (args.dro or 0) <= 100):
+        raise InputError("give --steps from 10 to 100,000, and --dro from 0 to 100.")
 
-    results = metrics.load_results(args.run)
-    dataset = metrics.dataset_of(args.run, results, args.data_dir)
-    print(
-        table(
-            try_downstream(
-                args.run, results["settings"], dataset, args.device, args.steps, args.dro
-            )
-        )
+    results = runs.load_results(args.run)
+    s, dataset = results["settings"], metrics.dataset_of(args.run, results, args.data_dir)
+    # An editor's samples.npz comes from held-out images, on which nothing may train.
+    name = "training-edits.npz" if s.get("model") == "edit" else "samples.npz"
+    samples = data.load_samples(args.run / name, dataset.layout)
+    tried = metrics.try_downstream(
+        dataset, samples, s["seed"], args.device, steps=args.steps, dro=args.dro
     )
+    made = metrics.provenance(args.device, own_command("tools.downstream", argv))
+    record = {"format": results["format"], "settings": s} | made | tried
+    print(verdict.table(runs.save_results(args.run / "downstream.json", record)))
 
 
 if __name__ == "__main__":

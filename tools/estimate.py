@@ -3,8 +3,9 @@
 import contextlib
 import io
 import shlex
+import shutil
+import sys
 import tempfile
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,13 +16,16 @@ import torch
 import baselines
 import data
 import metrics
-from beyond import edit, variants
-from data import InputError
-from scoring.inception import inception_features, load_inception
-from tools.benchmarks.rehearsal import Rehearsal, made_up, rehearse
-from tools.benchmarks.timing import peak_mib, seconds
+from beyond import published
+from support import flags
+from support.errors import InputError
+from support.inception import inception_features, load_inception
+from support.settings import Choice, Options
+from tools import scripts
+from tools.rehearsal import Rehearsal, made_up, seconds
 
 NO_COST = {"corr": 0.99, "seed": 0, "unseen": None}  # settings that change no step's time
+KINDS = (Options, published.VaeSettings, published.GanSettings, baselines.ddpm.Settings)
 
 
 @dataclass(frozen=True)
@@ -33,44 +37,53 @@ class Job:
 
 def job_of(line: str) -> Job | None:
     """None for a line that trains nothing."""
-    words = shlex.split(line)
-    if words[0] == "test":
+    if line.startswith("run="):
         return None
-    script, *flags = words[2:] if words[1] == "-m" else words[1:]
-    if borrows := "--stage1" in flags:  # its source is yet to be trained
-        del flags[flags.index("--stage1") : flags.index("--stage1") + 2]
-    readers = {"baselines.py": baselines.read, "beyond.edit": edit.read}
-    read = readers.get(script, partial(variants.read, script.removesuffix(".py")))
+    line, borrows, _ = line.partition(" --stage1 ")  # its source is yet to be trained
+    script, *words = (word for word in shlex.split(line)[1:] if word != "-m")
+    values = vars(flags.parser_for("", *KINDS).parse_args(words))
+    name = script.removesuffix(".py").removeprefix("beyond.")
     with tempfile.TemporaryDirectory() as empty:  # so that no stored run's settings are taken
-        unflagged = [flag for flag in flags if flag != "--compile"]
-        return Job(
-            read([*unflagged, "--device", "cpu", "--out", empty]).settings,
-            borrows,
-            "--compile" in flags,
-        )
+        s = scripts.named(name, values).read(values | {"out": empty}).settings
+    return Job(s, bool(borrows), values.get("compile", True))
+
+
+def peak_mib(device: torch.device) -> float | None:
+    """The most memory that this process has held there, where the system says."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 2**20
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / 2**20
+    per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_mib
 
 
 @cache
-def rates(s: Any, is_captured: bool, device: torch.device) -> tuple[dict[str, float], float]:
-    """Seconds for a step of each stage, and for drawing one image."""
+def rates(s: Any, is_captured: bool, device: torch.device) -> tuple[dict[str, float], float, int]:
+    """Seconds for a step of each stage and for drawing one image, and a finished run's bytes."""
     layout, images = made_up(s.dataset)
     is_gpu, passes = device.type != "cpu", getattr(s, "sample_steps", 1)
-    run = Rehearsal(
-        device, *((8, 16) if is_captured else (4, 2) if is_gpu else (2, 1)), capture=is_captured
-    )
-    model = rehearse(layout, images, replace(s, sample_steps=1) if passes > 1 else s, run).eval()
+    n, warm_up = (8, 16) if is_captured else (4, 2) if is_gpu else (2, 1)
+    run = Rehearsal(device, n, warm_up, is_captured)
+    model = run.rehearse(layout, images, replace(s, sample_steps=1) if passes > 1 else s).eval()
     if not all(loss.isfinite() for losses in run.losses for loss in losses.values()):
         raise InputError(f"the {s.method} {s.model} has a non-finite loss on {device}.")
     n = 250 if is_gpu else 50
     draw = partial(metrics.generate, model.sample, images[torch.arange(n) % len(images)], 0, device)
-    return run.seconds, min(seconds(draw, device) for _ in range(2)) * passes / n
+    floats = sum(w.numel() for w in model.parameters()) + 2 * list(run.parameters.values())[-1]
+    size = 4 * floats + s.samples * images.images[0].numel()  # at most: the samples are packed
+    return run.seconds, min(seconds(draw, device) for _ in range(2)) * passes / n, size
 
 
 def scoring_rates(
-    preset: str, device: torch.device, data_dir: Path, inception: bool
+    preset: Any, device: torch.device, data_dir: Path, inception: bool
 ) -> tuple[float, float]:
     """Seconds to score a run on oracle features, and to find one image's Inception features."""
-    dataset = data.load("cmnist", data_dir=data_dir, demo=preset == "demo")
+    dataset = data.load(Choice(preset=preset), data_dir)
     with contextlib.redirect_stdout(io.StringIO()):
         judge = metrics.Judge(dataset, data_dir, device, preset=preset)
         per_run, n = (
@@ -89,30 +102,29 @@ def report(lines: list[str], preset: str, device: torch.device, data_dir: Path) 
     rescored = sum("--features inception" in line for line in lines)
     uses_inception = any(job.settings.features == "inception" for job in jobs)
     per_run, per_image = scoring_rates(preset, device, data_dir, uses_inception or rescored > 0)
-    training, scoring = defaultdict[int, float](float), defaultdict[int, float](float)
+    training, scoring = (
+        0.0,
+        rescored * (per_run + 2800 * per_image),
+    )  # it compares some 2,800 images
+    seeds, disk = len({job.settings.seed for job in jobs}), 0
     for job in jobs:
-        s = job.settings
-        per_step, per_sample = rates(
-            replace(s, **NO_COST, steps1=min(s.steps1, 99), steps2=min(s.steps2, 99)),
-            job.is_captured,
-            device,
-        )
+        s, is_captured = job.settings, job.is_captured and device.type == "cuda"
+        kind = replace(s, **NO_COST, steps1=min(s.steps1, 99), steps2=min(s.steps2, 99))
+        per_step, per_sample, size = rates(kind, is_captured, device)
         steps = {"I": s.steps1, "II": s.steps2} if "II" in per_step else {"I": s.steps1 + s.steps2}
         steps["I"] *= not job.borrows_stage1
-        training[s.seed] += sum(per_step[stage] * steps[stage] for stage in per_step)
-        scoring[s.seed] += per_run + s.samples * (
-            per_sample + per_image * (s.features == "inception")
-        )
-    for seed in training:  # a second scoring compares some 2,800 images
-        scoring[seed] += rescored / len(training) * (per_run + 2800 * per_image)
+        training += sum(per_step[stage] * steps[stage] for stage in per_step)
+        scoring += per_run + s.samples * (per_sample + per_image * (s.features == "inception"))
+        disk += size
     print(f"ok: {rates.cache_info().currsize} kinds of run take their steps and draw")
 
-    train, score = sum(training.values()) / 3600, sum(scoring.values()) / 3600
+    hours = (training + scoring) / 3600
     print(
-        f"Expected, one run at a time: {(train + score) / len(training):.1f} hours a seed, and "
-        f"{train + score:.1f} hours for all {len(training)}, "
-        f"of which {score:.1f} is drawing and scoring."
+        f"Expected, one run at a time: {hours / seeds:.1f} hours a seed, and {hours:.1f} hours for "
+        f"all {seeds}, of which {scoring / 3600:.1f} is drawing and scoring."
     )
+    free = shutil.disk_usage(".").free
+    print(f"The runs take up to {disk / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")
     print("That leaves out downloads, decoding, the oracles and the benchmark.")
     peak = peak_mib(device)
     print(

@@ -4,60 +4,71 @@ python -m tools.export RUN --out assets/pretrained/gan
 """
 
 import argparse
-import sys
-import tempfile
+import re
+import shlex
 from pathlib import Path
-
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import data
 import metrics
-from data import InputError
-from imagesets.files import save_tensors
-from records.run import place
-from tools import models
+from support import devices, files, runs, show
+from support.errors import InputError, as_typed
+from tools import scripts
 
-ONLY_FOR_TRAINING = {"vae": (".E.",), "gan": (".G.", ".D."), "ddpm": ()}
+
+def without_paths(record: runs.Record) -> runs.Record:
+    """An export is for passing on, so it keeps only the last part of a path."""
+    s = record["settings"]
+    record = record | {
+        "settings": s | {k: Path(s[k]).name for k in ("dataset", "labels") if s.get(k)}
+    }
+    if "command" in record:
+        words = shlex.split(record["command"])
+        record["command"] = shlex.join(re.sub(r"[^=]*[/\\](?=.)", "", word) for word in words)
+    return record
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Keep only what sampling needs of a run.")
-    add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a finished run of vae.py, gan.py or ddpm.py")
-    add("--out", type=Path, required=True, help="a new folder")
-    add("--device", default="auto", type=metrics.parse_device, help="default: a GPU if found")
-    data.add_data_dir(parser)
-    args = parser.parse_args(argv)
+    parser.add_argument("run", type=Path, metavar="RUN", help="of vae.py, gan.py or ddpm.py")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    args = devices.parse_with_machine(parser, argv)
 
-    results, state = metrics.load_results(args.run), metrics.load_checkpoint(args.run)
-    s = models.settings_of(state["settings"])
-    if s.method != "proregen" or s.model not in ONLY_FOR_TRAINING:
+    results, state = runs.load_results(args.run), runs.load_checkpoint(args.run)
+    script = scripts.of_run(state["settings"])
+    s = runs.settings_from(script.preset("small", "cmnist"), state["settings"])
+    if s.method != "proregen" or s.model == "edit":
         raise InputError(
             f"{args.run} is a {s.method} {s.model} run. Give one of the three scripts'."
         )
-    out, dataset = data.empty_folder(args.out), metrics.dataset_of(args.run, results, args.data_dir)
+    dataset, out = (
+        metrics.dataset_of(args.run, results, args.data_dir),
+        files.empty_folder(args.out),
+    )
     weights = {
         name: w.half() if w.is_floating_point() else w
         for name, w in state["weights"].items()
-        if not any(part in name for part in ONLY_FOR_TRAINING[s.model])
+        if not runs.is_for_training(name, state["settings"])
     }
-    model, _ = models.build(dataset.layout, s)
-    place(model.eval(), args.device, weights)
-    judge = metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset)
-    with tempfile.TemporaryDirectory() as folder:  # the scores are those of the rounded weights
-        scores = metrics.evaluate(
-            model.sample, judge, Path(folder), state["settings"], state["seconds"]
-        )
-    kept = {key: state[key] for key in ("format", "settings", "layout", "step", "seconds")}
-    save_tensors(
-        out / "checkpoint.pt", kept | {"weights": weights, "log": [], "only_samples": True}
+    small = {"weights": weights, "log": [], "only_samples": True}
+    model = script.model(dataset.layout, s, state | small, args.device).eval()
+
+    # The scores are those of the rounded weights.
+    labels = data.every_pair(
+        dataset.layout, -(-s.samples // (dataset.layout.n1 * dataset.layout.n2))
     )
-    made = {key: results[key] for key in ("command", "versions", "hardware")}
-    metrics.save_results(
-        out / "results.json", scores | made | {"scored": metrics.provenance(args.device)}
+    samples = metrics.generate(model.sample, labels, s.seed, args.device)
+    results |= metrics.Judge(dataset, args.data_dir, args.device, s.features, s.preset).score(
+        samples
     )
-    print(f"{metrics.table(scores)}\nWrote {out}")
+    results["scored"] = metrics.provenance(args.device, as_typed("tools.export", "RUN"))
+    kept = {
+        key: state.get(key) for key in ("format", "settings", "code", "layout", "step", "seconds")
+    }
+    files.save_tensors(
+        out / "checkpoint.pt", without_paths(kept | state.get("as_stored", {}) | small)
+    )
+    runs.save_results(out / "results.json", without_paths(results))
+    print(f"{show.table(results)}\nWrote {out}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from PIL import Image
 
 from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
-# The paper's colours, and orange for ours.
-COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "plus": "C1"}
+# The paper's colours, and orange for its own stage II.
+COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "published": "C1"}
 CAUSAL = "C3"
+LINES = {(method, ""): colour for method, colour in COLOURS.items()} | {
+    ("reweight", "evenness=0.5"): "C6"
+}
+STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 MARKS: dict[str, Any] = {"marker": "o", "markersize": 4, "capsize": 3}  # a short bar still shows
 
 
@@ -39,6 +44,33 @@ def curves(
     for row in rows:
         row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     figure.supxlabel("The strength of the correlation, --corr")
+    return figure
+
+
+def by_count(pooled: Pooled, preset: str, features: str) -> Figure:
+    """On Colored-MNIST. A cross marks the pairs that have no training image."""
+    figure = Figure(figsize=(12, 5.5), layout="constrained")
+    axes = figure.subplots(2, 3, sharex=True, sharey="row")
+    for (i, score), (j, model) in product(
+        enumerate(("correctness", "coverage")), enumerate(("vae", "gan", "ddpm"))
+    ):
+        for (method, changes), colour in LINES.items():
+            line = [
+                Experiment(preset, "cmnist", corr, model, method, changes) for corr in STRENGTHS
+            ]
+            for group, style in ("minority", MARKS), ("unseen", {"marker": "x", "linestyle": ":"}):
+                values = {e.corr: by_seed(pooled.get(e, []), group, score, features) for e in line}
+                points = [(STRENGTHS[corr], *mean_and_spread(v)) for corr, v in values.items() if v]
+                if points:
+                    label = line[0].title if group == "minority" else None
+                    axes[i, j].errorbar(
+                        *zip(*points, strict=True), color=colour, label=label, **style
+                    )
+        axes[i, j].set(xscale="log", ylim=(0, 1.03), ylabel=f"Minority {score}" if j == 0 else None)
+        axes[i, j].set_xticks(list(STRENGTHS.values()), list(map(str, STRENGTHS.values())))
+        if i == 1 and axes[i, j].lines:
+            axes[i, j].legend(loc="lower right", frameon=False, fontsize="small")
+    figure.supxlabel("Minority images in the training set. Crosses: pairs with none.")
     return figure
 
 

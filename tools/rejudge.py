@@ -4,33 +4,28 @@ python -m tools.rejudge RUN ...
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 import torch
 
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 import data
 import metrics
-from metrics import Scores
-from records.results import provenance
-from scoring.oracle import load_oracle
+from support import devices, runs
+from support.errors import InputError, as_typed
 
 FILE = "second-oracle.json"
 
 
-def rejudge(run: Path, data_dir: Path, device: torch.device) -> Scores:
+def rejudge(run: Path, data_dir: Path, device: torch.device) -> runs.Record:
     """The second oracle's correctness for each group that the run scored, and for real images."""
-    results = metrics.load_results(run)
+    results = runs.load_results(run)
     dataset = metrics.dataset_of(run, results, data_dir)
-    samples, layout = data.load_npz(run / "samples.npz", dataset.layout), dataset.layout
+    samples, layout = data.load_samples(run / "samples.npz", dataset.layout), dataset.layout
     judge = metrics.Judge(dataset, data_dir, device)
-    judge.oracle = load_oracle(dataset, data_dir, device, second=True)
+    judge.oracle = metrics.load_oracle(dataset, data_dir, device, second=True)
     is_seen = layout.counts(dataset.train) > 0
 
-    def of_group(split: data.Split, group: str) -> Scores:
+    def of_group(split: data.Split, group: str) -> runs.Record:
         is_in_group = layout.is_majority(split) == (group == "majority")
         return judge.correctness(split[is_in_group & is_seen[split.x1, split.x2]])
 
@@ -46,18 +41,17 @@ def rejudge(run: Path, data_dir: Path, device: torch.device) -> Scores:
             f"{first:.3f} (real images: {real:.3f})"
         )
     if not scores:
-        raise data.InputError(f"{run} has too few held-out images to try an oracle on.")
-    record = {"settings": results["settings"], **provenance(device), **scores}
-    return metrics.save_results(run / FILE, record)
+        raise InputError(f"{run} has too few held-out images to try an oracle on.")
+    record = {key: results[key] for key in ("format", "settings")} | scores
+    record |= metrics.provenance(device, as_typed("tools.rejudge", run))
+    return runs.save_results(run / FILE, record)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Score finished runs with a second oracle.")
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help=f"each gains a {FILE}")
-    add("--device", default="auto", type=metrics.parse_device, help="default: a GPU if found")
-    data.add_data_dir(parser)
-    args = parser.parse_args(argv)
+    args = devices.parse_with_machine(parser, argv)
     for run in args.runs:
         rejudge(run, args.data_dir, args.device)
 

@@ -6,17 +6,14 @@ python -m tools.report docs/results.jsonl     # the runs that the docs quote
 
 import argparse
 import importlib.util
-import sys
+from itertools import product
 from pathlib import Path
 
-if not __package__:  # started as a file, so the clone is not on the path
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
-import data
 import gan
 import metrics
-from data import InputError
-from metrics import Scores
+from support.errors import InputError
+from support.settings import BUILT_IN
+from support.show import Scores
 from tools.rows import (
     Experiment,
     Pooled,
@@ -28,15 +25,16 @@ from tools.rows import (
     run_folders,
 )
 
-FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen naive reweight"
+FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen published naive reweight"
 GRID = [  # run_all.sh's, so that a cell without a run can say so
     ("cmnist", "vae", FIVE, f"{USUAL} chvae"),
-    ("cmnist", "gan", FIVE, f"{USUAL} plus"),
-    ("cmnist", "ddpm", FIVE, f"{USUAL} plus"),
+    ("cmnist", "gan", FIVE, USUAL),
+    ("cmnist", "ddpm", FIVE, USUAL),
     ("mnistcorr", "vae", FIVE, f"{USUAL} chvae"),
-    ("mnistcorr", "gan", FIVE, f"{USUAL} causalgan plus"),
-    ("ccifar", "gan", "balanced 0.7 0.8", f"{USUAL} plus"),
+    ("mnistcorr", "gan", FIVE, f"{USUAL} causalgan"),
+    ("ccifar", "gan", "balanced 0.7 0.8 0.99", USUAL),
     ("ccifar", "ddpm", "balanced 0.9 0.99", USUAL),
+    ("celeba", "gan", "natural 0.99", USUAL),
     ("celeba", "ddpm", "natural 0.99", USUAL),
 ]
 FIGURES = {"cmnist": (2, "coverage"), "mnistcorr": (3, "frechet"), "ccifar": (4, "coverage")}
@@ -102,8 +100,10 @@ def grid_tables(pooled: Pooled, lines: list[list[Experiment]], features: str) ->
 
 def beside_the_paper(pooled: Pooled, preset: str) -> str:
     rows = []
-    for where, changes, group, theirs in PAPER:
-        e = Experiment(preset, "cmnist", "0.95", "gan", "proregen", changes)
+    for (where, changes, group, theirs), method in product(PAPER, ("published", "proregen")):
+        e = Experiment(preset, "cmnist", "0.95", "gan", method, changes)
+        if method == "proregen" and "single_stage" in changes:
+            continue
         ours = (cell(pooled.get(e, []), group, score, "inception") for score in SCORES)
         cells = (a if b is None else f"{a} [{b}]" for a, b in zip(ours, theirs, strict=True))
         rows.append([where, e.title, group, *cells])
@@ -134,6 +134,14 @@ def draw(pooled: Pooled, preset: str, dataset: str, out: Path) -> str:
     return f"![The curves of Figure {number}]({name})"
 
 
+def draw_by_count(pooled: Pooled, preset: str, out: Path) -> str:
+    from tools import plots
+
+    name = f"minority-{preset}.png"
+    plots.by_count(pooled, preset, gan.PRESETS[preset].features).savefig(out / name)
+    return f"![Scores against the number of minority images]({name})"
+
+
 def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
     from tools import plots  # here, so that main can first say that matplotlib is missing
 
@@ -142,7 +150,7 @@ def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
         features = gan.PRESETS[preset].features
         others = {e for e in pooled if e.preset == preset}
         page += [f"## The `{preset}` preset", f"Distances are on {features} features."]
-        for dataset in data.DATASETS:
+        for dataset in BUILT_IN:
             lines = lines_of(preset, dataset)
             done = others & {e for line in lines for e in line}
             others -= done
@@ -153,13 +161,14 @@ def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
             if dataset in FIGURES:
                 page.append(draw(pooled, preset, dataset, out))
             page += grid_tables(pooled, lines, features)
+        page += ["### Against the number of minority images", draw_by_count(pooled, preset, out)]
         page.append("### Beside the paper")
         page.append("The GAN on cmnist at 95%, on Inception features. The paper's are in [ ].")
         page += [beside_the_paper(pooled, preset), "### Other runs"]
         page.append(other_runs(pooled, sorted(others)))
     page += ["## Losses and grids"] if runs else []
     for i, run in enumerate(runs):
-        e, seed = experiment_of(row := metrics.load_results(run)), row["settings"]["seed"]
+        e, seed = experiment_of(row := read(run)[-1]), row["settings"]["seed"]
         plots.losses_and_grid(run).savefig(out / f"run{i}.png")
         page.append(f"{e.title}: {e.dataset}, {e.corr}, {e.preset}, seed {seed}")
         page.append(f"![Losses and samples](run{i}.png)")

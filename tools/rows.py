@@ -1,40 +1,29 @@
 """Result rows as a report needs them: read, named, and pooled over seeds."""
 
-import hashlib
 import json
 import statistics
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import baselines
-import data
-import metrics
-from beyond import edit, plus
-from data import InputError
-from metrics import Scores
-from records.formats import migrated
+from beyond import old_runs
+from support import runs, show
+from support.errors import InputError
+from support.settings import choice_of, short_name
+from support.show import Scores
+from tools import scripts
 
 NAMES = {
     "proregen": "ProReGen-{}",
-    "plus": "Our plus {}",
+    "published": "Published {}",
     "edit": "Our editor",
     "naive": "Naive {}",
     "reweight": "Re-weighted {}",
     "chvae": "Causal-cHVAE",
     "causalgan": "CausalGAN",
 }
-NOT_A_CHANGE = (
-    "dataset",
-    "corr",
-    "attributes",
-    "size",
-    "seed",
-    "features",
-    "reader",
-    *data.READ_WITH,
-)
 
 
 class Experiment(NamedTuple):
@@ -44,7 +33,7 @@ class Experiment(NamedTuple):
     dataset: str
     corr: str
     model: str
-    method: str  # "plus" counts as one
+    method: str  # the editor counts as one
     changes: str = ""  # the settings that are not the preset's
 
     @property
@@ -57,27 +46,24 @@ Pooled = dict[Experiment, list[Scores]]
 
 
 def experiment_of(row: Scores) -> Experiment:
-    s = row["settings"]
-    method = s["method"]
-    if s["model"] == "edit":
-        usual, method = edit.preset(s["preset"], s["dataset"]), "edit"
-    else:
-        usual = baselines.usual_settings(method, s["model"], s["preset"], s["dataset"])
-    if s.get("variant") == "plus":
-        usual, method = plus.adapted(usual), "plus"
-    s = asdict(type(usual)()) | s | row.get("summed_from", {})  # an older row lacks newer settings
-    if "summed_from" in row:
-        s["steps1"] = row["settings"]["steps1"] - s["steps2"]
-    unused = baselines.unused_settings(method, s["model"]) if method in baselines.METHODS else ()
-    changed = (
-        k for k, v in asdict(usual).items() if s[k] != v and k not in (*NOT_A_CHANGE, *unused)
+    stored, is_old = row["settings"], row["format"] < runs.FORMAT
+    choice, script = choice_of(stored), scripts.of_run(stored)
+    usual = script.preset(choice.preset, choice.dataset)
+    s = runs.settings_from(usual, old_runs.in_todays_terms(stored) if is_old else stored)
+    same = {"features", "save_every", "reader", *script.unused}  # which change no weight or sample
+    changes = runs.changes(replace(s, **{key: getattr(usual, key) for key in same}), usual)
+    if is_old and old_runs.is_outdated(stored):
+        changes = [f"format {row['format']}", *old_runs.variant_of(stored), *changes]
+    changes += [f"code={row['code']}"] if row.get("is_of_other_code") else []
+    method = "edit" if s.model == "edit" else s.method
+    return Experiment(
+        s.preset, short_name(choice), str(s.corr), s.model, method, ", ".join(changes)
     )
-    changes = ", ".join(f"{k}={s[k]}" for k in changed)
-    # A folder's name is the user's text, and short_name keeps only its letters and digits.
-    dataset = data.short_name(s["dataset"], s.get("attributes"), s.get("size"))
-    if reading := [s[key] for key in data.READ_WITH if s[key]]:  # so are these, which a hash hides
-        dataset += "_" + hashlib.sha256(json.dumps(reading).encode()).hexdigest()[:6]
-    return Experiment(s["preset"], dataset, str(s["corr"]), s["model"], method, changes)
+
+
+@cache
+def code_of(method: str, model: str) -> str:
+    return scripts.of_run({"method": method, "model": model}).code()
 
 
 def run_folders(source: Path) -> list[Path]:
@@ -98,12 +84,17 @@ def read(source: Path) -> list[Scores]:
     rows = []
     for where, text in texts.items():
         try:
-            row = migrated(json.loads(text), where)
-            experiment_of(row), row["settings"]["seed"], metrics.table(row)  # all that is used
+            row = runs.require_known_format(json.loads(text), where)
+            experiment_of(row), row["settings"]["seed"], show.table(row)  # all that is used
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{where} is not a run's result. Restore or remove it.") from error
+        if source.is_dir() and row.get("code") not in (
+            None,
+            code_of(row["settings"]["method"], row["settings"]["model"]),
+        ):
+            row["is_of_other_code"] = True  # so it is never pooled with the present code's
         rows.append(row)
     return rows
 
@@ -117,7 +108,7 @@ def pool(rows: list[Scores]) -> Pooled:
 
 def by_seed(rows: list[Scores], group: str, score: str, features: str) -> list[float]:
     """One value for each seed. Distances in other features are left out: they do not mix."""
-    fitting = (r for r in rows if score in metrics.CORRECTNESS or r["features"] == features)
+    fitting = (r for r in rows if score in show.CORRECTNESS or r["features"] == features)
     values = {r["settings"]["seed"]: (r.get(group) or {}).get(score) for r in fitting}
     return [value for value in values.values() if value is not None]
 

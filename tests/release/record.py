@@ -1,19 +1,14 @@
-"""Write down what a release offers, for tests/test_release.py to hold every later one to.
+"""Tiny runs that a release's own code trained and sampled, for tests/test_old_runs.py.
 
-    git worktree add ../release 49cd76f
-    PYTHONPATH=../release python tests/release/record.py tests/release
+    git worktree add ../release 7c4fdf7
+    PYTHONPATH=../release python tests/release/record.py tests/release/format2.tar.xz
 
-It writes names.json, and runs.tar.xz: tiny runs that the release's own code trained and sampled.
+format1.tar.xz came from this file as it stands in that commit.
 """
 
-import argparse
-import ast
 import contextlib
-import dataclasses
-import inspect
 import json
 import os
-import shutil
 import sys
 import tarfile
 import tempfile
@@ -23,6 +18,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from PIL import Image
+from records import notebook
+from scoring import oracle
 
 import baselines
 import data
@@ -30,77 +27,46 @@ import ddpm
 import gan
 import metrics
 import vae
+from beyond import edit
+from tools import export
 
-SHORT = {"steps1": 4, "steps2": 4, "batch1": 4, "samples": 24, "save_every": 2, "latent": 4}
-NARROW = {
-    gan: SHORT | {"width_g": 2, "width_d": 2, "head_blocks": 1, "batch2": 32},
-    vae: SHORT | {"width": 2, "hidden": 8, "batch2": 4},
-    ddpm: SHORT | {"width": 8, "fold": 4, "sample_steps": 2},
+SHORT = "--preset demo --steps2 4 --samples 24 --device cpu --set save_every=2"
+GAN = f"{SHORT} steps1=4 batch1=4 latent=4 width_g=2 width_d=2"
+VAE = f"{SHORT} steps1=4 latent=4 width=2"
+DDPM = f"{SHORT} steps1=4 batch1=4 width=8 fold=4 sample_steps=3"
+EDIT = f"{SHORT} width=2 width_d=2"
+PHOTOS = "--dataset photos --attributes kind ground"
+RUNS = {  # the script, its flags, and the step at which it is stopped
+    "gan": (gan, GAN, None),
+    "gan-zigzags": (gan, f"{GAN} --dataset mnistcorr --head-blocks 1", None),
+    "gan-photos": (gan, f"{GAN} head=10 {PHOTOS} --head-blocks 1", None),
+    "gan-plus": (gan, f"{GAN} --variant plus", None),
+    "gan-single-stage": (gan, f"{GAN} --single-stage --head-blocks 1", None),
+    "vae": (vae, f"{VAE} hidden=8", None),
+    "ddpm": (ddpm, DDPM, None),
+    "ddpm-no-inject": (ddpm, f"{DDPM} predict=epsilon --no-inject --dataset mnistcorr", None),
+    "ddpm-plus": (ddpm, f"{DDPM} --variant plus", None),
+    "naive-ddpm": (baselines, f"{DDPM} --method naive --model ddpm", None),
+    "reweight-vae": (baselines, f"{VAE} hidden=8 --method reweight --model vae", None),
+    "chvae": (baselines, f"{VAE} --method chvae", None),
+    "causalgan": (baselines, f"{GAN} --method causalgan --dataset mnistcorr", None),
+    "edit": (edit, EDIT, None),
+    "edit-photos": (edit, f"{EDIT} {PHOTOS}", None),
+    "gan-in-stage-1": (gan, f"{GAN} --head-blocks 1", 2),
+    "ddpm-in-stage-2": (ddpm, DDPM, 6),
+    "naive-gan-stopped": (baselines, f"{GAN} --method naive", 6),
+    "edit-stopped": (edit, EDIT, 2),
 }
-DIGITS = "--preset demo --dataset mnistcorr --corr 0.95"
-FINISHED = [
-    (gan, DIGITS),
-    (gan, f"{DIGITS} --additive"),
-    (gan, f"{DIGITS} --variant plus"),
-    (vae, DIGITS),
-    (ddpm, DIGITS),
-    (ddpm, f"{DIGITS} --variant plus"),
-    (baselines, f"{DIGITS} --method naive --model gan"),
-    (gan, "--preset demo --dataset photos --attributes kind ground"),
-]
-STOPPED = [(gan, f"{DIGITS} --seed 1"), (gan, f"{DIGITS} --seed 1 --variant plus")]
-
-
-def parameters(function):
-    """Each parameter's name, and its default as text or None."""
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, None if p.default is p.empty else repr(p.default)] for p in found]
-
-
-def describe(thing):
-    if inspect.isfunction(thing):
-        return {"parameters": [[name, d and d.split(" at 0x")[0]] for name, d in parameters(thing)]}
-    if not inspect.isclass(thing) or issubclass(thing, Exception):
-        return {}
-    own = [c for c in thing.__mro__ if not c.__module__.startswith(("torch", "builtins"))]
-    members = sorted({name for c in own for name in vars(c) if not name.startswith("_")})
-    if dataclasses.is_dataclass(thing):
-        members = [name for name in members if name not in thing.__dataclass_fields__]
-    return describe(thing.__init__) | {"members": {m: describe(getattr(thing, m)) for m in members}}
-
-
-def names(module):
-    """What the module defines, and what it imports `as` itself to pass on."""
-    found = []
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found.append(node.name)
-        elif isinstance(node, ast.Assign):
-            found += [n.id for n in ast.walk(node.targets[0]) if isinstance(n, ast.Name)]
-        elif isinstance(node, ast.ImportFrom):
-            found += [alias.asname for alias in node.names if alias.asname]
-    return {name: describe(getattr(module, name)) for name in found}
-
-
-def flags(module, argv):
-    with patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
-        parse.side_effect = SystemExit
-        with contextlib.suppress(SystemExit):
-            module.main(argv)
-    return sorted(
-        flag for action in parse.call_args.args[0]._actions for flag in action.option_strings
-    )
 
 
 def write_photos():
     Path("photos").mkdir()
     rng, rows = np.random.default_rng(0), ["file_name,kind,ground"]
-    for pair, n in {"fox,snow": 12, "fox,wood": 5, "owl,snow": 5, "owl,wood": 12}.items():
+    for pair, n in {"fox,10": 12, "fox,9": 5, "owl,10": 5, "owl,9": 12}.items():
         for _ in range(n):
             name = f"{len(rows)}.png"
-            Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(
-                f"photos/{name}"
-            )
+            pixels = rng.integers(256, size=(4, 6, 3), dtype=np.uint8)  # wide, so it is cropped
+            Image.fromarray(pixels).save(f"photos/{name}")
             rows.append(f"{name},{pair}")
     Path("photos/metadata.csv").write_text("\n".join(rows) + "\n")
 
@@ -116,43 +82,46 @@ def coarse(value):
     return value
 
 
-def train(script, argv, stop_at=None):
-    """Train up to the scoring, or up to a step of stage II, and return the run's folder."""
-    before, save = set(Path("runs").glob("*")), gan.save_checkpoint
+def train(script, argv, stop_at):
+    """Up to a step, or else up to the scoring, which then meets the coarse weights."""
+    save = notebook.save_checkpoint
 
     def save_and_stop(run, state):
-        save(run, state)
-        if state["step"] == stop_at:
+        is_last = state["step"] == state["settings"]["steps1"] + state["settings"]["steps2"]
+        if is_last:  # a finished run never reads Adam's moments
+            state = state | {"optimisers": []}
+        save(run, coarse(state))
+        if is_last or state["step"] == stop_at:
             raise KeyboardInterrupt
 
     with (
-        patch.object(gan, "save_checkpoint", save_and_stop),
-        patch.object(metrics, "evaluate", side_effect=KeyboardInterrupt),
+        patch.object(notebook, "save_checkpoint", save_and_stop),
         contextlib.suppress(KeyboardInterrupt),
     ):
         script.main(argv)
-    (run,) = set(Path("runs").glob("*")) - before
-    save(run, coarse(gan.load_checkpoint(run)))
-    return run
+    if not stop_at:
+        script.main(argv)
 
 
 def write_runs():
     write_photos()
     listing = []
-    for script, command in FINISHED + STOPPED:
-        argv, stopped = [*command.split(), "--device", "cpu"], (script, command) in STOPPED
-        sys.argv = [f"{script.__name__}.py", *argv]
-        with patch.object(gan, "HEAD_ABLATIONS", ()):  # one block is narrow here, and no ablation
-            run = train(script, argv, stop_at=6 if stopped else None)
-            if stopped:
-                shutil.copytree(run, "kept")
-            script.main(argv)
-        script.main(["--sample", str(run), "--samples", "4", "--out", f"expected/{run.name}"])
-        if stopped:
-            shutil.rmtree(run)
-            Path("kept").rename(run)
-        listing.append({"script": script.__name__, "flags": command, "run": run.as_posix()})
+    for name, (script, flags, stop_at) in RUNS.items():
+        run = f"runs/{name}"
+        sys.argv = [f"{script.__name__}.py", *flags.split(), "--out", run]
+        train(script, sys.argv[1:], stop_at)
+        Path(run, "grid.png").unlink(missing_ok=True)  # to save room
+        if not stop_at:
+            script.main(["--sample", run, "--samples", "4", "--out", f"expected/{name}"])
+            samples = np.load(f"{run}/samples.npz")
+            np.savez_compressed(f"{run}/samples.npz", **{k: v[:24] for k, v in samples.items()})
+            Path(run, "training-edits.npz").unlink(missing_ok=True)
+        listing.append({"script": script.__name__, "flags": flags, "run": run})
+    export.main(["runs/gan", "--out", "runs/exported"])
+    gan.main(["--sample", "runs/exported", "--samples", "4", "--out", "expected/exported"])
     Path("runs.json").write_text(json.dumps(listing, indent=1))
+    dataset = metrics.dataset_of(Path(), metrics.load_results(Path("runs/gan-photos")), Path())
+    data.save_npz(Path("expected/photos-train.npz"), dataset.train)
 
 
 def anonymous(member):
@@ -161,23 +130,13 @@ def anonymous(member):
 
 
 def main(out):
-    modules = (data, metrics, vae, gan, ddpm, baselines)
-    offered = {m.__name__: {"names": names(m), "flags": flags(m, [])} for m in modules}
-    offered["baselines"]["flags"] = flags(baselines, ["--model", "ddpm"])
-    lines = (f"{json.dumps(name)}: {json.dumps(offer)}" for name, offer in offered.items())
-    (out / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-    for family, narrow in NARROW.items():
-        known = {k: v for k, v in narrow.items() if hasattr(family.Settings, k)}
-        s = dataclasses.replace(family.PRESETS["demo"], **known)
-        family.preset = lambda name, dataset, s=s: s
-    metrics.oracle_steps = lambda dataset: 20
-    data.parse_dataset = str  # a relative path, so that the folder's run can be unpacked anywhere
+    oracle.oracle_steps = lambda dataset: 20
+    data.parse_dataset = str  # a relative path, so that a folder's run can be unpacked anywhere
     with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as cache:
         os.environ["PROREGEN_DATA"] = cache
         os.chdir(work)
         write_runs()
-        with tarfile.open(out / "runs.tar.xz", "w:xz") as archive:
+        with tarfile.open(out, "w:xz") as archive:
             for path in sorted(Path().iterdir()):
                 archive.add(path, filter=anonymous)
 

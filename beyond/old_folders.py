@@ -1,0 +1,127 @@
+"""A folder of images with the classes, the split and the pixels that formats 1 and 2 gave it."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from scipy.spatial import KDTree
+from torch import Tensor
+
+import data
+from support import folder, holdout, listing, pictures
+from support.flags import column_name, tidy
+from support.settings import Choice
+from support.splits import Row
+
+IS_HELD = dict.fromkeys(("test", "testing", "validation", "valid", "val", "dev", "eval"), True)
+IS_HELD |= {"train": False, "training": False}
+KIND = r"(?:images?|imgs?|data|set|split|labels?|metadata|seg|\d+)"
+SPLIT_NAME = re.compile(rf"(?:{KIND}[ _-])?({'|'.join(IS_HELD)})(?:[ _-]?{KIND})*")
+
+
+def split_named(name: str) -> str:
+    match = SPLIT_NAME.fullmatch(name.casefold())
+    return match[1] if match else ""
+
+
+def stated(rows: list[Row], reader: int) -> list[bool] | None:
+    has_several = len({row.table for row in rows}) > 1
+
+    def split_of(row: Row) -> str:
+        for column in ("split", "partition")[:reader]:
+            if column in row.cells:
+                return column_name(row.cells[column]).removesuffix(".0")
+        table = Path(row.table)
+        return (split_named(table.stem) or split_named(table.parent.name)) if has_several else ""
+
+    if any(splits := list(map(split_of, rows))):
+        return [IS_HELD.get(split, split in ("1", "2")) for split in splits]
+    held = [
+        any(IS_HELD.get(split_named(name)) for name in row.file.split("/")[:-1]) for row in rows
+    ]
+    return held if reader > 1 and any(held) else None
+
+
+def cropped(image: Image.Image, size: int, reader: int) -> np.ndarray:
+    """Over white. Format 1 ignored colour profiles, and took 16 bits as full."""
+    if reader == 1:
+        image.info.pop("icc_profile", None)
+    shown = pictures.as_shown(image, pictures.FULL_RANGE if reader == 1 else None, ground="white")
+    return np.asarray(ImageOps.fit(shown, (size, size), Image.Resampling.LANCZOS))
+
+
+def copies(images: Tensor) -> holdout.Links:
+    links = holdout.equal([image.numpy().tobytes() for image in images])
+    rows = torch.tensor([i for i, first in links if i == first])
+    small = [F.adaptive_avg_pool2d(images[block].float().mean(1), 4) for block in rows.split(1024)]
+    points = torch.cat(small).flatten(1).numpy()
+    _, nearest = KDTree(points).query(points, k=4, eps=1, distance_upper_bound=12.0)
+    for i, k in zip(*np.nonzero(nearest < len(rows)), strict=True):
+        a, b = int(rows[i]), int(rows[nearest[i, k]])
+        y = images[[a, b]].float()
+        if (y[0] - y[1]).square().mean() < 0.1**2 * y.var((2, 3)).mean():
+            links.append((a, b))
+    return links
+
+
+def read_folder(how: Choice, cache: Path, limit: int) -> folder.Own:
+    assert how.attributes and how.size
+    path = Path(how.dataset)
+    found = listing.read(path, how, limit)
+    found.rows, found.missing = (
+        [row for row in rows if all(value and value not in how.ignore for value in row.values)]
+        for rows in (found.rows, found.missing)
+    )
+    rules = pictures.Rules(
+        f"reader{how.reader}",
+        lambda image, size: cropped(image, size, how.reader),
+        lambda deep: pictures.span(float(np.min(deep)), float(np.max(deep))),
+    )
+    read = folder.read_pixels(path, found, how.size, how.skip_unreadable, cache, rules)
+    rows, names = folder.with_bins(found, how)
+    for i in 0, 1:
+        if set(names[i]) == {row.values[i] for row in found.rows}:  # uncut, so sorted as text
+            names[i] = tuple(sorted(names[i]))
+    attributes = how.attributes
+    if how.swap:
+        attributes, names = attributes[::-1], names[::-1]
+        rows = [replace(row, values=row.values[::-1]) for row in rows]
+    x1, x2 = folder.indices(rows, names)
+
+    keys = [tidy(row.cells.get(how.group, "")) if how.group else "" for row in rows]
+    groups = torch.arange(len(rows))
+    if how.reader > 1:
+        groups = holdout.joined(holdout.equal(keys) + copies(read.images), len(rows))
+    pair, split = x1 * len(names[1]) + x2, stated(rows, how.reader)
+    if split:
+        is_held = torch.tensor(split)
+    elif len(groups.unique()) < len(rows):
+        is_held = holdout.a_fifth(pair, groups)
+    else:
+        room = pair.bincount(minlength=len(names[0]) * len(names[1])).view(len(names[0]), -1) // 5
+        is_held = data.at_most(room, data.Labels(x1, x2, x1), data.fixed_rng())
+
+    sides: list = split or [None for _ in rows]
+    each = list(zip(rows, keys, sides, strict=True))
+    facts: list = [read.digest, *((row.values, key, held) for row, key, held in each)]
+    if how.reader == 1:  # it knew an image by its length alone
+        facts = [((path / row.file).stat().st_size, row.values, held) for row, _, held in each]
+    return folder.Own(
+        attributes=attributes,
+        names=names,
+        images=read.images,
+        x1=x1,
+        x2=x2,
+        files=[row.file for row in rows],
+        groups=groups,
+        train=(~is_held).nonzero()[:, 0],
+        held=(is_held & ~torch.isin(groups, groups[~is_held])).nonzero()[:, 0],
+        has_split=split is not None,
+        levels=read.levels,
+        source=folder.source_of(facts),
+        notes=tuple(found.notes),
+    )

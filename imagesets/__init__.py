@@ -1,1 +1,0 @@
-"""One module for each dataset. The scripts reach them through data.py."""

@@ -1,1 +1,0 @@
-"""How images are judged. metrics.py is the way in."""

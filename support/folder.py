@@ -1,0 +1,230 @@
+"""The user's own images, in a folder or an .npz, as tensors with a held-out part."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from support import holdout, listing, pictures, runs, splits, values
+from support.errors import InputError, listed, refuse_all
+from support.files import digest_of
+from support.listing import Listing
+from support.settings import READER, Choice, Reading, short_hash
+
+MAX_MEMORY = 4 * 2**30  # bytes of pixels: 1,398,101 images of 32 pixels, or 87,381 of 128
+Names = list[tuple[str, ...]]  # of each attribute's values
+
+
+@dataclass(frozen=True)
+class Own:
+    attributes: tuple[str, str]
+    names: Names
+    images: Tensor  # (N, 3, size, size) uint8
+    x1: Tensor
+    x2: Tensor
+    files: list[str]
+    groups: Tensor  # images of one number belong together
+    train: Tensor  # the rows to train on
+    held: Tensor  # and those to score
+    has_split: bool  # of the user's own
+    levels: tuple[float, ...]
+    source: str  # a hash that changes when an image, a label or the split does
+    notes: tuple[str, ...]
+
+
+def read_npz(path: Path) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    """Its images, (N, C, H, W), and its two columns of labels."""
+    try:
+        with np.load(path) as file:
+            if file.zip.getinfo("images.npy").file_size > MAX_MEMORY:
+                raise ValueError(f"its images take more than {MAX_MEMORY >> 30} GiB")
+            images, x1, x2 = file["images"], file["x1"], file["x2"]
+    except Exception as error:  # missing, cut short, another format, or other names
+        raise InputError(
+            f"{path} could not be read ({error}). "
+            "Write it with numpy.savez(path, images=..., x1=..., x2=...)."
+        ) from error
+    is_images = images.ndim == 3 or images.ndim == 4 and images.shape[3] in (1, 3)
+    if images.dtype != np.uint8 or not is_images or images.size == 0:
+        raise InputError(
+            f"{path}: images is {images.dtype} of shape {images.shape}. "
+            "Save uint8 images, 0 to 255, as N × H × W × C with 1 or 3 channels."
+        )
+    for name, labels in ("x1", x1), ("x2", x2):
+        if labels.shape != (len(images),):
+            raise InputError(f"{path}: {name} does not fit the images. Save one label for each.")
+    return torch.from_numpy(images.reshape(*images.shape[:3], -1)).permute(0, 3, 1, 2), x1, x2
+
+
+def list_npz(path: Path, size: int, limit: int) -> tuple[Listing, Tensor]:
+    images, x1, x2 = read_npz(path)
+    if len(images) > limit:
+        raise InputError(f"{path} has more than {limit:,} images. Lower --size.")
+    labels = zip(map(str, x1.tolist()), map(str, x2.tolist()), strict=True)
+    rows = [splits.Row(str(path), str(i), pair, {}, "") for i, pair in enumerate(labels)]
+    images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+    return Listing(rows), images.expand(-1, 3, -1, -1)
+
+
+def name_classes(found: Listing, how: Choice) -> None:
+    """The rows get their classes' own names. Those that name none leave the listing."""
+    assert how.attributes
+    rows = found.rows + found.missing
+    cells = {values.core(value) for row in rows for value in row.values}
+    for value in *how.ignore, *how.classes:
+        if values.core(value) not in cells:
+            raise InputError(f"no row has the label {value!r}. Check its spelling.")
+    first, second = (
+        values.classes(name, [row.values[i] for row in rows], how)
+        for i, name in enumerate(how.attributes)
+    )
+
+    def renamed(rows: list[splits.Row]) -> list[splits.Row]:
+        kept = []
+        for row in rows:
+            if (x1 := first[row.values[0]]) and (x2 := second[row.values[1]]):
+                kept.append(replace(row, values=(x1, x2)))
+            else:
+                cell = row.values[bool(x1)]
+                found.left_out[f"with the label {cell!r}" if cell else "with an empty label"] += 1
+        return kept
+
+    found.rows, found.missing = renamed(found.rows), renamed(found.missing)
+
+
+def read_pixels(
+    folder: Path, found: Listing, size: int, skip: bool, cache: Path | None, rules: pictures.Rules
+) -> pictures.Pictures:
+    """Every fault is named at once. Rows that `skip` forgives leave the listing."""
+    rows = found.rows
+    read = pictures.read([folder / row.file for row in rows], size, cache, rules)
+    unreadable = [f"{row.where}: {row.file} {pictures.MISSING}" for row in found.missing]
+    unreadable += [f"{rows[i].where}: {rows[i].file} {fault}" for i, fault in read.faults.items()]
+    remedy = "--skip-unreadable goes on without such images." if unreadable and not skip else ""
+    refuse_all(found.problems + ([] if skip else unreadable), remedy)
+    if unreadable:
+        found.notes.append(f"warning: these images are skipped.\n{listed(unreadable)}")
+        kept = [i for i in range(len(rows)) if i not in read.faults]
+        found.rows, read = [rows[i] for i in kept], replace(read, images=read.images[kept])
+    if read.levels:
+        found.notes.append("Beyond 8 bits, {:g} is black and {:g} is white".format(*read.levels))
+    return read
+
+
+def with_bins(found: Listing, how: Choice) -> tuple[list[splits.Row], Names]:
+    """The rows, with ranges in place of the numbers that --bins cuts, and the names in order."""
+    assert how.attributes
+    if not found.rows:
+        raise InputError(f"{how.dataset} has no image left with both labels. Check its table.")
+    columns = [[row.values[i] for row in found.rows] for i in (0, 1)]
+    cuts = [values.in_bins(column, how.bins) if how.bins else None for column in columns]
+    if how.bins and not any(cuts):
+        raise InputError(f"--bins {how.bins} cuts neither attribute. It needs more numbers.")
+    both = [cut or (c, values.in_order(set(c))) for c, cut in zip(columns, cuts, strict=True)]
+    for attribute, (_, names) in zip(how.attributes, both, strict=True):
+        values.check(attribute, names)
+    labelled = zip(found.rows, both[0][0], both[1][0], strict=True)
+    return [replace(row, values=(a, b)) for row, a, b in labelled], [both[0][1], both[1][1]]
+
+
+def indices(rows: list[splits.Row], names: Names) -> list[Tensor]:
+    return [torch.tensor([names[i].index(row.values[i]) for row in rows]) for i in (0, 1)]
+
+
+def labelled_pixels(
+    how: Choice, size: int, limit: int, cache: Path
+) -> tuple[Listing, pictures.Pictures]:
+    if not (path := Path(how.dataset)).is_dir():
+        found, images = list_npz(path, size, limit)
+        name_classes(found, how)
+        images = images[[int(row.file) for row in found.rows]]
+        return found, pictures.Pictures(images, {}, (), digest_of([images]))
+    found = listing.read(path, how, limit)
+    table = found.rows[0].where.partition(", row ")[0] if found.rows else path
+    try:
+        name_classes(found, how)
+        if not found.problems and not found.missing:  # what these refuse need not be decoded
+            with_bins(found, how)
+            splits.stated(found.rows, how.split)
+    except InputError as error:
+        raise InputError(f"{table}: {error}") from None
+    return found, read_pixels(path, found, size, how.skip_unreadable, cache, pictures.WHOLE)
+
+
+def read(how: Choice, cache: Path) -> Own:
+    path, size, attributes = Path(how.dataset), how.size or 32, how.attributes or ("x1", "x2")
+    limit = MAX_MEMORY // (3 * size**2)
+    if not path.exists():
+        raise InputError(f"{path} is neither a dataset's name nor a folder. Check it.")
+    if path.is_dir() and not how.attributes:
+        raise InputError("a folder needs --attributes X1 X2: the two label columns to use.")
+    if how.reader < READER:
+        return runs.older().read_folder(how, cache, limit)
+
+    how = replace(how, attributes=attributes)
+    found, read = labelled_pixels(how, size, limit, cache)
+    rows, names = with_bins(found, how)
+    x1, x2 = indices(rows, names)
+    stated, note = splits.stated(found.rows, how.split)
+    groups, by = holdout.groups_of(rows, read.images, how.group, stated)
+    pair = x1 * len(names[1]) + x2
+    is_held = holdout.a_fifth(pair, groups) if stated is None else torch.tensor(stated)
+    is_seen = is_held & torch.isin(groups, groups[~is_held])
+    for attribute, x, own in zip(attributes, (x1, x2), names, strict=True):
+        if lost := set(range(len(own))) - set(x[~is_held].tolist()):
+            raise InputError(f"{path}: every {attribute} {own[min(lost)]!r} is held out. {note}.")
+
+    found.left_out["held out, but tied to a training image"] = int(is_seen.sum())
+    notes = [*found.notes, note]
+    notes += [f"Kept on one side: images that share {', '.join(by)}"] if by else []
+    notes += [f"Left out: {n} rows {why}" for why, n in found.left_out.items() if n]
+    facts = [read.digest, [row.values for row in rows], is_held.tolist(), is_seen.tolist()]
+    if how.swap:
+        attributes, names, x1, x2 = attributes[::-1], names[::-1], x2, x1
+    return Own(
+        attributes=attributes,
+        names=names,
+        images=read.images,
+        x1=x1,
+        x2=x2,
+        files=[row.file for row in rows],
+        groups=groups,
+        train=(~is_held).nonzero()[:, 0],
+        held=(is_held & ~is_seen).nonzero()[:, 0],
+        has_split=stated is not None,
+        levels=read.levels,
+        source=source_of(facts),
+        notes=tuple(notes),
+    )
+
+
+def source_of(facts: list) -> str:
+    return f"folder {short_hash(facts, 16)}"
+
+
+def read_samples(
+    path: Path, attributes: tuple[str, str], names: Names, shape: tuple[int, int, int]
+) -> list[Tensor]:
+    """Anyone's images, x1 and x2, with a dataset's own values and shape."""
+    if not path.is_dir():
+        images, *labels = read_npz(path)
+        if images.shape[1:] != shape:
+            raise InputError(f"{path}: save images of shape {(*shape[1:], shape[0])}.")
+        for name, x, own in zip(("x1", "x2"), labels, names, strict=True):
+            if not np.isin(x, np.arange(len(own))).all():
+                raise InputError(f"{path}: {name} does not fit. Use 0 to {len(own) - 1}.")
+        return [images, *(torch.from_numpy(x.astype(np.int64)) for x in labels)]
+
+    found = listing.read(path, Reading(attributes), MAX_MEMORY // (3 * shape[1] ** 2))
+    known = [{values.core(name): name for name in own} | {n: n for n in own} for own in names]
+    for i, row in enumerate(found.rows):
+        x1, x2 = (k.get(v) or k.get(values.core(v)) for k, v in zip(known, row.values, strict=True))
+        if x1 and x2:
+            found.rows[i] = replace(row, values=(x1, x2))
+        else:
+            found.problems.append(f"{row.where}: the dataset has no {row.values}. Check --dataset.")
+    images = read_pixels(path, found, shape[1], False, None, pictures.WHOLE).images
+    return [images[:, : shape[0]], *indices(found.rows, names)]

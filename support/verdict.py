@@ -1,0 +1,194 @@
+"""Do some images help? A classifier is trained with them, and in three ways without."""
+
+import json
+import math
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from scipy.stats import t as student
+from torch import Tensor, nn
+
+from support.errors import as_typed
+from support.show import MIN_JUDGED, Scores
+
+BATCH, SEEDS = 64, 5
+TOO_FEW = 40  # held-out images of the rare pairs together, below which nothing is trained
+USEFUL = 0.1  # a gain in accuracy: where even that is ruled out, the images do not help
+OURS = "with samples"
+TITLES = {
+    "biased": "biased",
+    "re-weighted": "re-weighted",
+    "jitter": "re-weighted + colour jitter",
+    OURS: "re-weighted + our images",
+    "group DRO": "group DRO",
+}
+
+
+class Examples(NamedTuple):
+    images: Tensor  # (N, C, H, W) uint8
+    label: Tensor  # what the classifier is to name
+    pair: Tensor
+    is_rare: Tensor
+
+
+def classifier(images: Tensor, classes: int) -> nn.Module:
+    net, (_, channels, size, _) = nn.Sequential(), images.shape
+    for c_in, c_out in pairwise([channels, 16, 32, 64]):
+        net.extend([nn.Conv2d(c_in, c_out, 4, 2, 1), nn.LeakyReLU(0.2)])
+    return net.extend([nn.Flatten(), nn.Linear(64 * (size // 8) ** 2, classes)])
+
+
+def even(pair: Tensor) -> Tensor:
+    """Each image's weight, if every pair is to count equally."""
+    return 1 / pair.bincount()[pair]
+
+
+def jittered(y: Tensor) -> Tensor:
+    """The usual colour jitter, by image: brightness, contrast and saturation ±0.4, and hue ±0.1."""
+    brightness, contrast, saturation, hue = 2 * torch.rand(4, len(y), 1, 1, 1, device=y.device) - 1
+    y = (y + 1) * (1 + 0.4 * brightness)
+    y = torch.lerp(y.mean((1, 2, 3), keepdim=True), y, 1 + 0.4 * contrast)
+    grey, angle = y.mean(1, keepdim=True), 0.1 * hue * 2 * math.pi
+    turned = (y.roll(1, dims=1) - y.roll(-1, dims=1)) / math.sqrt(3)  # by 90° about the grey axis
+    colour = (y - grey) * angle.cos() + turned * angle.sin()
+    return (grey + colour * (1 + 0.4 * saturation) - 1).clamp(-1, 1)
+
+
+def fit(net: nn.Module, train: Examples, way: str, steps: int, dro: float | None = None) -> None:
+    """`dro` is the weight decay of group DRO (Sagawa et al., 2020)."""
+    device, is_dro = next(net.parameters()).device, way == "group DRO"
+    optimiser = torch.optim.AdamW(net.parameters(), weight_decay=dro or 0.0 if is_dro else 0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=steps)
+    chance = torch.ones(len(train.pair)) if way == "biased" else even(train.pair)
+    summed = torch.zeros(int(train.pair.max()) + 1, device=device)  # each pair's losses so far
+    for rows in chance.multinomial(steps * BATCH, replacement=True).split(BATCH):
+        images, label, pair, _ = (column[rows].to(device) for column in train)
+        y = images / 127.5 - 1
+        losses = F.cross_entropy(
+            net(jittered(y) if way == "jitter" else y), label, reduction="none"
+        )
+        loss = losses.mean()
+        if is_dro:  # the pairs that have done worst so far weigh most
+            member = F.one_hot(pair, len(summed)).float()
+            by_pair = losses @ member / member.sum(0).clamp(min=1)
+            summed = summed + by_pair.detach()
+            loss = (0.01 * summed).softmax(0) @ by_pair
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        schedule.step()
+
+
+def estimate(values: Tensor, weight: Tensor, groups: Tensor) -> tuple[float, float, str]:
+    """The weighted mean of (seeds, images), its 95% margin, and what most of that comes from.
+
+    Images of one group, such as a patient's, count as one draw.
+    """
+    weight = weight / weight.sum()
+    by_seed, by_image = values @ weight, values.mean(0)
+    mean, draws = by_seed.mean(), max(len(groups[weight > 0].unique()), 2)
+    by_group = groups.bincount(weight * (by_image - mean))
+    of_images = float(by_group.square().sum()) * draws / (draws - 1) + 1 / draws**2
+    of_seeds = float(by_seed.var()) / len(values)
+    variance = of_images + of_seeds
+    freedom = variance**2 / (of_images**2 / (draws - 1) + of_seeds**2 / (len(values) - 1))
+    limit = "too few held-out images" if of_images > of_seeds else "classifiers that vary so"
+    return float(mean), student.ppf(0.975, freedom) * math.sqrt(variance), limit
+
+
+def accuracy(right: Tensor, held: Examples, groups: Tensor) -> Scores:
+    """From (seeds, images): the mean of the pairs, the rare pairs together, and the worst pair."""
+    enough = (held.pair.bincount() >= MIN_JUDGED).nonzero()[:, 0]
+    scores: Scores = {"mean": estimate(right, even(held.pair), groups)[0], "worst": None}
+    scores["rare"] = estimate(right, held.is_rare.float(), groups)[0]
+    if len(enough):
+        by_pair = torch.stack([right[:, held.pair == pair].mean(1) for pair in enough])
+        worst = held.pair == enough[by_pair.mean(1).argmin()]
+        scores["worst"] = float(by_pair.amin(0).mean())
+        scores["margin"] = estimate(right, worst.float(), groups)[1]
+    return scores
+
+
+def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor) -> str:
+    """On the rare pairs together, against the best other way, seed by seed and image by image."""
+    rare, usual = held.is_rare.float(), (~held.is_rare).float()
+    best = max((way for way in right if way != OURS), key=lambda way: (right[way] @ rare).sum())
+    gain, margin, limit = estimate(right[OURS] - right[best], rare, groups)
+    figures = f"{gain:+.2f} ± {margin:.2f} on the rare pairs, against {TITLES[best]}"
+    # Guessing beats a classifier that x2 misleads. So both parts have to be above chance.
+    chance = 1 / len(held.label.unique())
+    for part in (rare, usual) if usual.any() else (rare,):
+        mean, noise, _ = estimate(
+            right[OURS], part * even(held.label + 10_000 * held.is_rare), groups
+        )
+        if gain > margin and mean - noise <= chance:
+            return (
+                f"does not help: {figures}, but a classifier with them does no better than chance"
+            )
+    if gain > margin:
+        return f"helps: {figures}"
+    return (
+        f"does not help: {figures}"
+        if gain + margin < USEFUL
+        else f"cannot tell, with {limit}: {figures}"
+    )
+
+
+def compare(
+    train: Examples,
+    samples: Examples,
+    held: Examples,
+    *,
+    groups: Tensor | None,
+    seed: int,
+    device: torch.device,
+    steps: int | None = None,
+    dro: float | None = None,
+) -> Scores:
+    """What downstream.json holds."""
+    steps = steps or min(max(len(train.pair) // 3, 300), 1500)  # some twenty passes
+    record: Scores = {"steps": steps, "dro": dro, "accuracy": {}}
+    if (n := int(held.is_rare.sum())) < TOO_FEW:
+        why = f"cannot tell, with too few held-out images: the rare pairs have {n} of {TOO_FEW}"
+        return record | {"verdict": why}
+    both = Examples(*map(torch.cat, zip(train, samples, strict=True)))
+    right = {}
+    for way in (way for way in TITLES if way != "group DRO" or dro is not None):
+        print(f"Training {SEEDS} classifiers: {TITLES[way]}", flush=True)
+        by_seed = []
+        for i in range(SEEDS):
+            torch.manual_seed(seed + i)  # so every way starts from the same weights
+            net = classifier(train.images, int(train.label.max()) + 1).to(device)
+            fit(net, both if way == OURS else train, way, steps, dro)
+            with torch.no_grad():
+                named = [net(y.to(device) / 127.5 - 1).argmax(1) for y in held.images.split(500)]
+            by_seed.append(torch.cat(named).cpu() == held.label)
+        right[way] = torch.stack(by_seed).float()
+    groups = torch.arange(len(held.pair)) if groups is None else groups
+    record["accuracy"] = {way: accuracy(right[way], held, groups) for way in right}
+    return record | {"verdict": verdict(right, held, groups)}
+
+
+def table(record: Scores) -> str:
+    columns = {"mean": "mean", "rare": "rare pairs", "worst": "worst pair"}
+    rows = [["accuracy on x1", *columns.values()]] if record["accuracy"] else []
+    for way, row in record["accuracy"].items():
+        rows.append(
+            [TITLES[way], *("-" if row.get(k) is None else f"{row[k]:.3f}" for k in columns)]
+        )
+    lines = ["{:30}{:>8}{:>12}{:>12}".format(*row) for row in rows]
+    return "\n".join(
+        [*lines, f"Verdict on training a classifier with these images: {record['verdict']}"]
+    )
+
+
+def recorded(run: Path) -> str:
+    """Whether the run's images helped a classifier, as far as anyone has tried."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # none, or one from before verdicts
+        return table(json.loads((run / "downstream.json").read_bytes()))
+    command = as_typed("tools.downstream", run)
+    return f"There is no verdict on whether these images help a classifier. For one, run: {command}"

@@ -1,1 +1,0 @@
-"""The parts of tools/bench.py. Each measures both sides of its ratios in one run."""
