@@ -101,22 +101,29 @@ class Layout:
     def counts(self, labels: Labels) -> Tensor:
         return self.pair(labels).bincount(minlength=self.n1 * self.n2).view(self.n1, self.n2)
 
-    def line(self, labels: Labels) -> Tensor:
-        """Where a zigzag is to go, (N, 2, H, W): a band along the line between its end points, and
-        the way across that band, from -1 to 1. A set without end points has no such planes."""
+    @property
+    def lanes(self) -> int:
+        """The planes that `line` gives."""
+        return 7 if self.n_extra else 0
+
+    def across(self, labels: Labels) -> Tensor:
+        """(N, 1, H, W): from -1 to 1 across the band that a zigzag stays in. With none, it is 1."""
         if not self.n_extra:
-            return labels.extra.new_zeros(len(labels), 0, self.size, self.size)
+            return labels.extra.new_ones(len(labels), 1, self.size, self.size)
         at = torch.linspace(-1, 1, self.size, device=labels.extra.device)
         column0, row0, column1, row1 = labels.extra.T[:, :, None, None, None]
         row = row0 + (row1 - row0) * (at - column0) / (column1 - column0)  # by column
-        across = (at[:, None] - row).nan_to_num(1) * self.size / 8  # a clean image has no line
-        band = across.abs() < 1  # 3.9 pixels to each side: a zigzag stays within
-        return torch.cat([band, across.where(band, 0)], dim=1)
+        return ((at[:, None] - row) * self.size / 8).nan_to_num(1)  # 3.9 pixels to each side
 
     def reach(self, labels: Labels) -> Tensor:
-        """Appendix D's mask on γ, (N, 1, H, W). Ours: with no line, it is 1 everywhere."""
-        band = self.line(labels)[:, :1].sum(1, keepdim=True)
+        """Appendix D's mask on γ, (N, 1, H, W): that band. Ours: with none, it is 1 everywhere."""
+        band = (self.across(labels).abs() < 1).float()
         return band + 1 - band.amax((2, 3), keepdim=True)
+
+    def line(self, labels: Labels) -> Tensor:
+        """Ours: the band, cut along its length into lanes a pixel wide, (N, lanes, H, W)."""
+        centres = torch.arange(self.lanes, device=labels.extra.device)[:, None, None] - 3
+        return (1 - (4 * self.across(labels) - centres).abs()).relu()
 
 
 @dataclass(frozen=True)

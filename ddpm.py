@@ -47,8 +47,8 @@ class Settings(metrics.RunSettings):
     batch2: II[int] = 16
     lr_res: II[float] = 4e-3
     weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
-    sample_steps: Sampling[Levels] = 12  # a departure, for time: the paper takes all 1000
-    guidance: Sampling[Guidance] = 1.5  # a departure: classifier-free, towards x1. 1 is none
+    sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
+    guidance: Sampling[Guidance] = 1.2  # a departure: classifier-free, towards x1. 1 is none
     inject: II[bool] = True  # an ablation: stage II is given the frozen blocks' features
 
 

@@ -73,7 +73,7 @@ def preset(name: str, dataset: str) -> Settings:
     s = replace(PRESETS[name], two_colours=False, lr_res=1.5e-3)
     if dataset == "mnistcorr":
         return replace(s, styles=32, spread=0.7)
-    return replace(s, steps1=30_000) if name == "paper" else s  # photos take longer
+    return replace(s, r1=0.7, steps1=30_000 if name == "paper" else s.steps1)  # photos
 
 
 # ------------------------------------------------------------------------------------------------
@@ -206,8 +206,8 @@ class Trunk(nn.Module):
         self.far = nn.Conv2d(width, width, 3, 1, 1, bias=False)
         self.mix = nn.Conv2d(width, width, 1, bias=False)
 
-    def patches(self, y: Tensor, scale: Tensor | int = 1, shift: Tensor | int = 0) -> Tensor:
-        return F.leaky_relu(self.near(y + 1) * scale + shift, 0.2)  # (B, width, H, W)
+    def patches(self, y: Tensor, scale: Tensor | int = 1) -> Tensor:
+        return F.leaky_relu(self.near(y + 1) * scale, 0.2)  # (B, width, H, W)
 
     def forward(self, h: Tensor) -> Tensor:
         if self.sees_far:  # a patch alone cannot tell hair from a dark wall
@@ -224,16 +224,16 @@ class ResidualGenerator(nn.Module):
         self.layout, self.additive, self.trunk = layout, s.additive, Trunk(layout, s, width)
         self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
         self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.ink = nn.Parameter(torch.randn(layout.n_extra // 2, width, layout.size) / 4)
+        self.ink = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
         self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
         nn.init.zeros_(self.last.weight)
 
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
-        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # appendix D
-        h = self.trunk(self.trunk.patches(y_mjr, gain(old, self.A), mark)) * gain(new, self.B)
+        h = self.trunk(self.trunk.patches(y_mjr, gain(old, self.A))) * gain(new, self.B)
         kept = (y_mjr + 1) * gain(old, self.U) if self.additive else 0
-        return within_range(kept + self.last(h) - 1)
+        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # a zigzag, if any
+        return within_range(kept + self.last(h) + mark - 1)
 
 
 class Verdict(nn.Linear):
@@ -390,7 +390,9 @@ def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
-    train_heads(model, minority.draw, s, run)
+    # Ours: with under 200 images, G_res would outrun D_res and fit their shapes.
+    lr_res = s.lr_res * min(1, len(minority) / 200) ** 0.5
+    train_heads(model, minority.draw, replace(s, lr_res=lr_res), run)
 
 
 SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores

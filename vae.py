@@ -178,7 +178,7 @@ class Head(nn.Module):
         self.layout, self.additive, side = layout, s.additive, layout.size // 4
         self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
         self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.ink = nn.Parameter(torch.randn(layout.n_extra // 2, width, layout.size) / 4)
+        self.ink = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
         self.near = nn.Conv2d(layout.channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
         self.down = nn.Conv2d(width, width, 4, 4, bias=False)
         self.position = nn.Parameter(torch.zeros(width, side, side))
@@ -189,13 +189,13 @@ class Head(nn.Module):
 
     def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         old, new = (-gamma).relu(), gamma.relu()  # the x2 that y has, and the one that it gets
-        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # appendix D
-        h = F.leaky_relu(self.near(y + 1) * gain(old, self.A) + mark, 0.2)
+        h = F.leaky_relu(self.near(y + 1) * gain(old, self.A), 0.2)
         around = self.far(F.leaky_relu(self.down(h) + 4 * self.position, 0.2))
         h = h + F.interpolate(around, scale_factor=4, mode="bilinear")
         h = F.leaky_relu(self.mix(h), 0.2) * gain(new, self.B)
         kept = (y + 1) * gain(old, self.U) if self.additive else 0
-        return within_range(kept + self.last(h) - 1)
+        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # a zigzag, if any
+        return within_range(kept + self.last(h) + mark - 1)
 
 
 class ProReGen(nn.Module):

@@ -99,7 +99,7 @@ class Head(published.Head):
         self.columns = nn.Parameter(torch.zeros(s.columns, 1, layout.size)) if s.columns else None
 
     def planes(self, gamma: Tensor, x: Labels) -> Tensor:
-        along = [] if self.columns is None else [self.columns * self.layout.line(x)[:, :1]]
+        along = [] if self.columns is None else [self.columns * (self.layout.across(x).abs() < 1)]
         return torch.cat([super().planes(gamma, x), *along], dim=1)
 
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:

@@ -13,6 +13,8 @@ from beyond import edit
 from support import devices
 from support.settings import Choice
 
+torch.set_num_threads(1)  # two processes of one thread each get through small tensors sooner
+
 
 @pytest.fixture(autouse=True)
 def own_device(request, monkeypatch):

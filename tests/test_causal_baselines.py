@@ -82,7 +82,7 @@ def test_lambda_rises_only_while_the_free_energy_is_above_epsilon(digits, epsilo
     model = build("chvae", digits)
     model.mjr.hvae.epsilon.fill_(epsilon)
     optimisers, batch = adams(model.tuned, model.lagrange), digits.train[:8]
-    lambdas = [float(model.finetune(batch, optimisers, i)["lambda"]) for i in range(2)]
+    lambdas = [model.finetune(batch, optimisers, i)["lambda"].item() for i in range(2)]
     assert lambdas == pytest.approx([0.01, 0.02] if rises else [0, 0], abs=1e-3)
 
 

@@ -8,7 +8,7 @@ import data
 import ddpm
 from data import Labels, Layout, Split
 
-DEMO = ddpm.PRESETS["demo"]
+DEMO = replace(ddpm.PRESETS["demo"], guidance=1.0)
 TARGETS = ["v", "epsilon", "y"]
 ONE_PIXEL = Layout(("a", "b"), ("p",), ("q",), (0,), channels=1, size=1)
 
@@ -69,7 +69,7 @@ def test_a_thousand_steps_visit_every_level():
 @pytest.mark.parametrize("guidance, expected", [(1, 0.3), (2, 0.5)])
 def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected):
     def net(y_t, t, x, keep=1):  # the image is 0.3 given its labels, and 0.1 without
-        return exact_network("v", [0.3 if keep else 0.1] * 2, 0)(y_t, t, x)
+        return exact_network("y", [0.3 if keep else 0.1] * 2, 0)(y_t, t, x)
 
     y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, replace(DEMO, guidance=guidance))
     assert y.flatten().tolist() == pytest.approx([expected] * 3, abs=1e-3)

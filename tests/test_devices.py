@@ -60,6 +60,7 @@ def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, 
     monkeypatch.setattr(capture, "WARM_UP", 1)
     s = replace(scripts.OURS[name].preset("demo", "cmnist"), batch2=2, steps2=10)
     s = replace(s, steps1=10 * bool(s.steps1))  # so that the rates fall meanwhile
+    s = replace(s, lr_res=2e-4, lr_d_res=2e-4) if name == "gan" else s  # or rounding snowballs
     eager, graph = (check.losses_of(s, Rehearsal("cpu", 10, capture=on)) for on in (False, True))
     torch.testing.assert_close(graph, eager, rtol=1e-2, atol=1e-3)
     assert len(graph.unique()) > len(graph) / 2

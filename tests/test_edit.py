@@ -17,12 +17,13 @@ from support import runs, show
 from support.errors import InputError
 
 FOLDER = ["--dataset", "set", "--attributes", "shape", "ground", "--corr", "natural"]
+FAST = ["--ema", "0"]  # so that four steps show in the edits
 
 
 @pytest.fixture
 def finished(tiny_presets, hasty_oracle):
     write(image=lambda i: picture(i).resize((96, 64))), table()
-    return run(edit, "run", *FOLDER)
+    return run(edit, "run", *FOLDER, *FAST)
 
 
 def rows(folder):
@@ -89,7 +90,7 @@ def test_the_users_own_files_are_edited_also_at_full_size(finished):
 
 
 def test_it_resumes_exactly(finished):
-    interrupt(edit, "again", 3, *FOLDER)
+    interrupt(edit, "again", 3, *FOLDER, *FAST)
     assert not changed(finished, run(edit, "again", *FOLDER))
 
 

@@ -40,7 +40,7 @@ def test_stage_two_learns_to_use_the_frozen_discriminator(digits):
     x = digits.train[:2]
     args = data.to_float(x.images), gan.residual(model.m, x), x
     low, high = (model.res.D(*args, lambda y, score=score: score) for score in (0, 100))
-    assert (low - high).abs().min() > 0.01
+    assert (low - high)[:, 0].abs().min() > 0.01
 
 
 def test_two_colours_leave_every_pixel_on_one_line(digits):
@@ -85,5 +85,5 @@ def test_one_block_sees_only_a_patch(digits, blocks):
         gan.Trunk(digits.layout, replace(DEMO, head_blocks=blocks), 8),
         torch.rand(1, 3, 28, 28),
     )
-    trunk(y.requires_grad_())[0, :, 14, 14].sum().backward()
+    trunk(trunk.patches(y.requires_grad_()))[0, :, 14, 14].sum().backward()
     assert (y.grad[0, 0].count_nonzero() == 9) == (blocks == 1)

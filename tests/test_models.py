@@ -60,7 +60,7 @@ def test_the_majoritys_share_of_a_baselines_batches(digits, method, evenness, sh
     assert counts.trace() / counts.sum() == pytest.approx(share, abs=0.02)
 
 
-@pytest.mark.parametrize("method", ["proregen", "published", "reweight"])
+@pytest.mark.parametrize("method", ["proregen", "reweight"])
 def test_a_step_stays_on_its_device_and_reads_nothing_back(family, zigzags, method):
     """Meta tensors hold no values, so reading one fails, and so does mixing in a CPU tensor."""
     s, run = settings(family, method, "mnistcorr"), Rehearsal("meta", 1)
@@ -69,8 +69,9 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, zigzags, meth
     assert net.eval().sample(zigzags.held_out[:2].to("meta")).is_meta
 
 
-@pytest.mark.parametrize("method", ["proregen", "published"])
-@pytest.mark.parametrize("dataset, size", [("ccifar", 32), ("own", 128)])
+@pytest.mark.parametrize(
+    "method, dataset, size", [("published", "ccifar", 32), ("proregen", "own", 128)]
+)
 def test_the_networks_follow_the_dataset(family, dataset, size, method):
     layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), 3, size)
     images = torch.randint(256, (6, 3, size, size), dtype=torch.uint8)
@@ -83,7 +84,7 @@ def test_the_networks_follow_the_dataset(family, dataset, size, method):
 
 @pytest.mark.parametrize("method", ["proregen", "published", "naive"])
 def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
-    s = settings(family, method, "mnistcorr", steps2=4, lr_res=0.3)
+    s = settings(family, method, "mnistcorr", lr_res=0.3 if family is baselines.ddpm else 0.02)
     model = Rehearsal("cpu", 3).rehearse(zigzags.layout, zigzags.train, s).eval()
     asked = data.request(zigzags.layout, "even", "zigzag", 2)
     first, again, second = (

@@ -50,7 +50,7 @@ def test_a_zigzag_lies_where_its_end_points_say_and_clean_images_have_none():
     assert not clean.images.any() and not clean.extra.any() and layout.reach(clean).all()
     reach = layout.reach(marked)
     assert (marked.images * reach).sum() / marked.images.sum() > 0.99
-    assert not layout.line(clean).any() and torch.equal(layout.line(marked)[:, :1], reach)
+    assert not layout.line(clean).any() and layout.line(marked).any(1, True).equal(reach == 1)
     assert reach.mean((1, 2, 3)).max() < 0.3
     asked = data.request(layout, "even", "zigzag", 50)
     assert len(asked.extra.unique(dim=0)) > 25

@@ -32,7 +32,9 @@ READ_THE_LABELS = {
 
 def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
     before, after = run(family, "a", "--steps2", "0"), run(family, "b", "--lr-res", "0.3")
-    assert changed(before, after) == {name for name in after["weights"] if name.startswith("res.")}
+    heads = {name for name, w in after["weights"].items() if name.startswith("res.") and w.numel()}
+    cancelled = {"res.D.of_patches.bias", "res.D.of_shapes.bias"}  # by the relativistic loss
+    assert heads - cancelled <= changed(before, after) <= heads
     with np.load("a/samples.npz") as a, np.load("b/samples.npz") as b:
         same = (a["images"] == b["images"]).all((1, 2, 3))
         assert np.array_equal(same, a["x1"] == a["x2"])  # where γ = 0, stage I stands alone
@@ -99,8 +101,18 @@ def scores(s, digits, judge):
     "script, short",
     [
         (vae, {"steps1": 400, "lr": 4e-3, "steps2": 150, "batch2": 8}),
-        (gan, {"steps1": 500, "steps2": 200, "batch2": 8}),
-        (ddpm, {"steps1": 600, "batch1": 16, "lr": 4e-3, "steps2": 300, "sample_steps": 4}),
+        (gan, {"steps1": 450, "steps2": 400, "batch2": 8}),
+        (
+            ddpm,
+            {
+                "steps1": 600,
+                "batch1": 16,
+                "lr": 4e-3,
+                "steps2": 300,
+                "sample_steps": 4,
+                "guidance": 1,
+            },
+        ),
     ],
 )
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, script, short):

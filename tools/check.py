@@ -76,7 +76,6 @@ def compare_with_eager(preset: str, device: torch.device) -> None:
             compare_samples(s, device)
 
 
-@torch.no_grad()
 def compare_samples(s: Any, device: torch.device, n: int = 1500) -> None:
     layout, images = made_up("cmnist")
     model = Rehearsal(device, 1).rehearse(layout, images, s).eval()

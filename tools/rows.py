@@ -57,7 +57,7 @@ def experiment_of(row: Scores) -> Experiment:
     changes += [f"code={row['code']}"] if row.get("is_of_other_code") else []
     method = "edit" if s.model == "edit" else s.method
     return Experiment(
-        s.preset, short_name(choice), str(s.corr), s.model, method, ", ".join(changes)
+        s.preset, short_name(choice), str(choice.corr), s.model, method, ", ".join(changes)
     )
 
 
