@@ -199,12 +199,6 @@ class ResidualEditor(nn.Module):
 # Training
 
 
-def within_range(y: Tensor) -> Tensor:
-    """A clamp that lets a tenth of the gradient through, so that a pixel can come back."""
-    leaky = torch.lerp(y.clamp(-1, 1), y, 0.1)
-    return leaky + (y.clamp(-1, 1) - leaky).detach()
-
-
 def likeness(a: Tensor, b: Tensor) -> Tensor:
     """The correlation of two batches in grey at half size, which tint and noise hardly change."""
     a, b = (F.avg_pool2d(y.mean(1, keepdim=True), 2).flatten(1) for y in (a, b))
@@ -241,7 +235,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
         c = torch.cat([x1 * shows_x1, x2], dim=1)
         y_source, y = data.to_float(source.images), data.to_float(real.images)
         smooth, noise = G(y_source, gamma, layout.reach(asked))
-        y_hat = within_range(smooth + noise)
+        y_hat = gan.within_range(smooth + noise)
 
         of_real = D(y.requires_grad_(with_r1), c)
         loss_d = relativistic_loss(of_real, D(y_hat.detach(), c))
@@ -253,7 +247,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
         # An edit and its source are a pair to learn the opposite edit from: removing a mark teaches
         # drawing it. No gradient reaches the first edit, so it has no reason to hide the source.
         back, _ = G(y_hat.detach(), -gamma, layout.reach(source))
-        cycle = F.mse_loss(within_range(back), y_source)
+        cycle = F.mse_loss(gan.within_range(back), y_source)
         gan.descend(opt_g, loss_g + s.keep * keep + s.cycle * cycle, lr)
         model.res.update_average(s.ema)
         return {"loss_g": loss_g, "loss_d": loss_d, "keep": keep, "cycle": cycle}

@@ -50,9 +50,8 @@ def in_todays_terms(stored: Values) -> Values:
 
 def is_outdated(s: Values) -> bool:
     """Whether today's code would train anything else, given these settings."""
-    if s["method"] == "chvae" or s["model"] == "edit":
-        return False
-    return has_old_heads(s) or s["model"] != "gan" or s.get("relativistic", False)
+    is_plain_gan = s["method"] != "proregen" and s["model"] == "gan" and not s.get("relativistic")
+    return not is_plain_gan and s["method"] != "chvae"
 
 
 def variant_of(s: Values) -> list[str]:

@@ -2,7 +2,7 @@
 
 python -m tools.tables                # after the rows or this file have changed
 python -m tools.tables --add runs     # take in finished runs first, in place of their earlier rows
-python -m tools.tables --figures      # draw the figures again too
+python -m tools.tables --figures      # draw its figure again too
 """
 
 import argparse
@@ -77,22 +77,6 @@ def worst_seeds(pooled: Pooled) -> str:
     return report.table(["Set", "Run", "Seeds", *scores], lines)
 
 
-def table_1(pooled: Pooled) -> str:
-    lines = []
-    for _, _, group, theirs in report.PAPER[:2]:
-        lines.append([group, "The paper", *map(str, theirs)])
-        rows = pooled.get(Experiment("small", "cmnist", "0.95", "gan", "proregen"), [])
-        runs = [row for row in rows if row["features"] == "inception"]
-        cells = (report.cell(runs, group, score, "inception") for score in report.SCORES)
-        lines.append([group, "Ours", *cells])
-        for real in [row[group]["real"] for row in runs[:1]]:
-            cells = (f"{real[score]:.{1 if score == 'frechet' else 3}f}" for score in report.SCORES)
-            lines.append(
-                [group, f"Real images, {real['n_generated']} against {real['n_real']}", *cells]
-            )
-    return report.table(["Samples", "", "Correctness", "FID", "Coverage", "Density"], lines)
-
-
 def downstream(pooled: Pooled) -> str:
     rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
     lines = []
@@ -115,7 +99,6 @@ def written(page: str, pooled: Pooled) -> str:
         "ours": worst_seeds({e: rows for e, rows in ours.items() if not e.changes}),
         "departures": worst_seeds({e: rows for e, rows in ours.items() if e.changes}),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
-        "table 1": table_1(pooled),
         "downstream": downstream(pooled),
         "claims": f"{claims.RULE}\n\n{claims.table(pooled, 'small')}",
     }
@@ -153,8 +136,6 @@ def main(argv: list[str] | None = None) -> None:
         write_whole(page, written(page.read_text("utf-8"), pooled).encode())
     if args.figures:
         report.draw_by_count(pooled, "small", ROWS.parent)
-        for dataset in report.FIGURES:
-            report.draw(pooled, "small", dataset, ROWS.parent)
 
 
 if __name__ == "__main__":
