@@ -126,7 +126,7 @@ fail() {
 set_up() {
   if [[ ${OWN_PYTHON:-} ]]; then
     "$python" -c 'import torch, torchvision, scipy, matplotlib' ||
-      fail "$python lacks a package. Run: $python -m pip install '.[test,report]'"
+      fail "$python lacks a package. Run: $python -m pip install --editable '.[test,report]'"
     return
   fi
   cmp -s pyproject.toml .venv/installed.toml && return
@@ -135,7 +135,7 @@ set_up() {
     fail "$base is not Python 3.10 or later. Name one that is, as in PYTHON=python3.12."
   echo "Installing PyTorch and the rest into .venv, once. It takes a few minutes."
   "$base" -m venv .venv || fail "$base could not make .venv. On Debian, install python3-venv."
-  $python -m pip install --quiet '.[test,report]' ||
+  $python -m pip install --quiet --editable '.[test,report]' ||
     fail "the install failed. Check the network and the free disk space, and repeat the command."
   cp pyproject.toml .venv/installed.toml
 }

@@ -10,7 +10,6 @@ import json
 import re
 from pathlib import Path
 
-
 import metrics
 from support.files import write_whole
 from support.show import Scores
