@@ -73,7 +73,7 @@ def preset(name: str, dataset: str) -> Settings:
     s = replace(PRESETS[name], two_colours=False, lr_res=1.5e-3)
     if dataset == "mnistcorr":
         return replace(s, styles=32, spread=0.7)
-    return replace(s, r1=0.7, steps1=30_000 if name == "paper" else s.steps1)  # photos
+    return replace(s, r1=0.4, steps1=30_000 if name == "paper" else s.steps1)  # photos
 
 
 # ------------------------------------------------------------------------------------------------
