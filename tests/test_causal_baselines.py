@@ -118,7 +118,7 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
             model = build("causalgan", zigzags)
             loss = model.mjr.anti_labeler.loss
             model.mjr.anti_labeler.loss = lambda y, x, loss=loss, by=raised: loss(y, x) + by
-            losses.append(float(model.learn(zigzags.train[:8], gan_optimisers(model), i)["loss_g"]))
+            losses.append(model.learn(zigzags.train[:8], gan_optimisers(model), i)["loss_g"].item())
         return losses[1] - losses[0]
 
     steps = gan.PRESETS["demo"].steps1 + gan.PRESETS["demo"].steps2

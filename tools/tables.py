@@ -114,10 +114,10 @@ def add(source: Path) -> None:
             row = export.without_paths(row)
             row.pop("is_of_other_code", None)  # whoever adds a run vouches for it
             if (run / "downstream.json").exists():
-                tried = json.loads((run / "downstream.json").read_bytes())
+                tried = export.without_paths(json.loads((run / "downstream.json").read_bytes()))
                 row["downstream"] = {name: tried[name] for name in tried if name != "settings"}
             if (run / rejudge.FILE).exists():
-                second = json.loads((run / rejudge.FILE).read_bytes())
+                second = export.without_paths(json.loads((run / rejudge.FILE).read_bytes()))
                 row["second_oracle"] = {name: second[name] for name in second if name != "settings"}
             rows[key(row)] = row
     write_whole(ROWS, "".join(json.dumps(row) + "\n" for row in rows.values()).encode())
