@@ -29,6 +29,7 @@ from metrics import II, Count, Guidance, Levels, Sampling, Weight
 # Settings
 
 T = 1000  # noise levels, numbered from 0
+FINE = 150  # the levels below this settle the grain, and no longer the shapes
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Settings(metrics.RunSettings):
     batch2: II[int] = 16
     lr_res: II[float] = 4e-3
     weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
+    root: II[bool] = True  # a departure: stage II minimises the root of each image's Eq. 8
     sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
-    guidance: Sampling[Guidance] = 1.2  # a departure: classifier-free, towards x1. 1 is none
+    extrapolate: Sampling[bool] = True  # a departure: without it, so few steps lose fine detail
+    guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free, towards x1. 1 is none
     inject: II[bool] = True  # an ablation: stage II is given the frozen blocks' features
 
 
@@ -64,7 +67,9 @@ def preset(name: str, dataset: str) -> Settings:
     s = PRESETS[name]
     if name == "paper":  # Table 11's 9.9M and 23M parameters
         s = replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
-    return s
+    if dataset == "ccifar":  # objects in varied scenes take longer to learn than digits or faces
+        s = replace(s, steps1=2 * s.steps1)
+    return s if dataset in ("cmnist", "mnistcorr") else replace(s, guidance=3.0)  # photos
 
 
 # ------------------------------------------------------------------------------------------------
@@ -194,14 +199,10 @@ class Adapter(nn.Module):
     def __init__(self, width: int, n_e: int, n_c: int, inject: bool, hidden: int = 16) -> None:
         super().__init__()
         self.inject, self.sizes = inject, [n_e, width, width]
-        self.steer, self.film = (
-            nn.Linear(n_c, sum(self.sizes), False),
-            nn.Linear(n_c, 2 * hidden, False),
-        )
-        self.read, self.write = (
-            nn.Conv2d(width, hidden, 3, 1, 1),
-            nn.Conv2d(hidden, width, 1, bias=False),
-        )
+        self.steer = nn.Linear(n_c, sum(self.sizes), bias=False)
+        self.film = nn.Linear(n_c, 2 * hidden, bias=False)
+        self.read = nn.Conv2d(width, hidden, 3, 1, 1)
+        self.write = nn.Conv2d(hidden, width, 1, bias=False)
         nn.init.zeros_(self.steer.weight)
         nn.init.zeros_(self.write.weight)
 
@@ -250,11 +251,10 @@ class ProReGen(nn.Module):
         (*adapters, tint), gamma = self.res, residual(self.m, x)  # at γ = 0, they add nothing
         old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
         ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's, which m cannot predict
-        c = torch.cat([new, old, ends], dim=1)
+        c = torch.cat([new, old * keep, ends], dim=1)  # `old` would give a hidden x1 away
         pairs = zip(adapters, self.mjr.net.blocks(), strict=True)
-        out = self.mjr.net(
-            y_t, t, self.mjr.c(x) * keep, [partial(a, block, c) for a, block in pairs]
-        )
+        blocks = [partial(adapter, block, c) for adapter, block in pairs]
+        out = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks)
         return out + tint(out, old, new)
 
     def sample(self, x: Labels) -> Tensor:
@@ -262,7 +262,7 @@ class ProReGen(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
-# The loss: the same in both stages, which differ only in their wiring
+# The loss, which both stages use
 
 
 def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -272,12 +272,15 @@ def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
     return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
 
-def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Tensor:
+def denoising_loss(
+    predict: Callable[..., Tensor], x: Split, s: Settings, middle: float = -0.4, floor: float = 0.05
+) -> Tensor:
+    """Eq. 8 for each image, (B,). A lower `middle` and `floor` favour the finer levels."""
     y = data.to_float(x.images)
     keep = torch.rand(len(y), 1, device=y.device) >= 0.1  # ours: guidance needs some without x1
     u = torch.rand(len(y), device=y.device)
     if s.favour_middle:
-        u = (1.2 * torch.randn_like(u) - 0.4).sigmoid()
+        u = (1.2 * torch.randn_like(u) + middle).sigmoid()
     t = (T * u).long().clamp(max=T - 1)
     (signal, noise), epsilon = signal_and_noise(t), torch.randn_like(y)
     y_t = signal * y + noise * epsilon  # Eq. 7
@@ -285,7 +288,8 @@ def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Ten
     with metrics.half_precision(y.device):
         error = (predict(y_t, t, x, keep) - target).square()  # Eq. 8
     # An error in y is `noise` times that in v. Weighing it as v's keeps detail in play.
-    return (error / noise.square().clamp(min=0.05) if s.predict == "y" else error).mean()
+    weight = 1 / noise.square().clamp(min=floor) if s.predict == "y" else 1
+    return (weight * error).mean((1, 2, 3))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -303,21 +307,30 @@ def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
 def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Settings) -> Tensor:
     """Ho et al. (2020): from each level, draw a lower one, given y_t and the best guess at y."""
 
-    def denoise(y_t: Tensor, t: Tensor) -> Tensor:
-        with metrics.half_precision(y_t.device):
-            out = net(y_t, t, x)
-            if s.guidance != 1:  # go further in the direction in which the labels move it
-                out = torch.lerp(net(y_t, t, x, keep=0), out, s.guidance)
-        return clean_image(out, y_t, t, s)
+    def at(level: int) -> Tensor:
+        return torch.full((1,), level, device=x.x1.device)
 
+    def denoise(y_t: Tensor, level: int) -> Tensor:
+        with metrics.half_precision(y_t.device):
+            out = net(y_t, at(level), x)
+            if s.guidance != 1 and level >= FINE:  # go further the way that the labels move it
+                out = torch.lerp(net(y_t, at(level), x, keep=0), out, s.guidance)
+        return clean_image(out, y_t, at(level), s)
+
+    n = s.sample_steps  # ours: they grow shorter towards level 0
+    levels = [max((T - 1) * i**2 // n**2, i - 1) for i in range(n, 0, -1)]
     y_t = torch.randn(len(x), layout.channels, layout.size, layout.size, device=x.x1.device)
-    i = torch.arange(s.sample_steps, 0, -1, device=y_t.device)[:, None]
-    levels = ((T - 1) * i**2 // s.sample_steps**2).maximum(i - 1)  # ours: shorter steps towards 0
+    last = None
     for t, below in pairwise(levels):
-        (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
-        alpha = (signal / signal_b).square()
-        mean = signal_b * (1 - alpha) * denoise(y_t, t) + alpha.sqrt() * noise_b.square() * y_t
-        y_t = mean / noise.square() + (1 - alpha).sqrt() * noise_b / noise * torch.randn_like(y_t)
+        (signal, noise), (signal_b, noise_b) = signal_and_noise(at(t)), signal_and_noise(at(below))
+        y = guess = denoise(y_t, t)
+        kept = (signal / noise) / (signal_b / noise_b)  # the share of y_t's noise that stays
+        if s.extrapolate and last:  # Lu et al. (2022): what the guess will be half a step on
+            y = guess + (guess - last[0]) * kept.log() / last[1].log() / 2
+        last = guess, kept
+        epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
+        epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)
+        y_t = signal_b * y + noise_b * epsilon
     return denoise(y_t, levels[-1]).clamp(-1, 1)
 
 
@@ -350,7 +363,7 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
 
     @run.compiled  # one graph on a GPU
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        loss = denoising_loss(mjr.predict, x, s)
+        loss = denoising_loss(mjr.predict, x, s).mean()
         descend(optimiser, loss, lr)
         return {"loss": loss}
 
@@ -364,7 +377,9 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
 
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        loss = denoising_loss(model.predict, x, s)
+        # Ours: x2 lies in colour and grain more than in shape, which stage I knows already.
+        errors = denoising_loss(model.predict, x, s, middle=-1.0, floor=0.01)
+        loss = (errors.sqrt() if s.root else errors).mean()  # a dark x2's small errors count too
         descend(optimiser, loss, lr)
         return {"loss": loss}
 

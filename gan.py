@@ -224,6 +224,7 @@ class ResidualGenerator(nn.Module):
         self.layout, self.additive, self.trunk = layout, s.additive, Trunk(layout, s, width)
         self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
         self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
+        self.grain = nn.Parameter(torch.zeros(layout.n2, 2))
         self.ink = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
         self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
         nn.init.zeros_(self.last.weight)
@@ -233,7 +234,11 @@ class ResidualGenerator(nn.Module):
         h = self.trunk(self.trunk.patches(y_mjr, gain(old, self.A))) * gain(new, self.B)
         kept = (y_mjr + 1) * gain(old, self.U) if self.additive else 0
         mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # a zigzag, if any
-        return within_range(kept + self.last(h) + mark - 1)
+        # Departure: no function of y_mjr makes fresh noise, so each x2 learns how much it has.
+        even, specks = (new @ self.grain).T[:, :, None, None, None]  # each (B, 1, 1, 1)
+        n = torch.randn_like(y_mjr)
+        noise = even * n + specks * n**3 / 2  # the cube is small at most pixels, and large at a few
+        return within_range(kept + self.last(h) + mark + noise - 1)
 
 
 class Verdict(nn.Linear):

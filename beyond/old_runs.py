@@ -121,7 +121,7 @@ class PlusHead(nn.Module):
         return (y + self.write(self.read(y + 1) * scale)).clamp(-1, 1)
 
 
-PLAIN = ddpm.Settings(predict="y", guidance=1.0, sample_steps=ddpm.T)
+PLAIN = ddpm.Settings(predict="y", guidance=1.0, sample_steps=ddpm.T, extrapolate=False)
 
 
 def ddim(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Any) -> Tensor:

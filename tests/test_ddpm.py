@@ -7,6 +7,7 @@ import torch
 import data
 import ddpm
 from data import Labels, Layout, Split
+from tools.rehearsal import Rehearsal
 
 DEMO = replace(ddpm.PRESETS["demo"], guidance=1.0)
 TARGETS = ["v", "epsilon", "y"]
@@ -47,7 +48,7 @@ def test_the_loss_vanishes_only_for_the_target_that_the_settings_name(predict):
     batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
     for output in TARGETS:
         perfect = exact_network(output, [1.0, 1.0], 0)
-        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict))
+        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict)).mean()
         assert loss < 1e-6 if output == predict else loss > 0.3
 
 
@@ -58,6 +59,16 @@ def test_the_sampler_recovers_a_mixture_from_its_exact_denoiser(predict, steps):
     assert (y < 0).float().mean() == pytest.approx(0.3, abs=0.025)
     assert torch.std_mean(y[y < 0]) == pytest.approx((0.1, -0.5), abs=0.01)
     assert torch.std_mean(y[y > 0]) == pytest.approx((0.1, 0.5), abs=0.01)
+
+
+@pytest.mark.parametrize("std", [0.1, 0.2, 0.3])
+def test_sixteen_steps_keep_the_strength_of_a_grain_if_they_extrapolate(std):
+    def kept(s):
+        net = exact_network("y", [0.0, 0.0], std)
+        return ddpm.reverse_process(net, labels(20_000), ONE_PIXEL, s).std() / std
+
+    assert kept(DEMO) == pytest.approx(1, abs=0.12)
+    assert kept(replace(DEMO, extrapolate=False)) < 0.82
 
 
 def test_a_thousand_steps_visit_every_level():
@@ -71,8 +82,36 @@ def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected
     def net(y_t, t, x, keep=1):  # the image is 0.3 given its labels, and 0.1 without
         return exact_network("y", [0.3 if keep else 0.1] * 2, 0)(y_t, t, x)
 
-    y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, replace(DEMO, guidance=guidance))
+    s = replace(DEMO, guidance=guidance, sample_steps=1)
+    y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, s)
     assert y.flatten().tolist() == pytest.approx([expected] * 3, abs=1e-3)
+
+
+def test_guidance_leaves_the_fine_levels_alone():
+    seen, s = {0: [], 1: []}, replace(DEMO, guidance=2)
+    ddpm.reverse_process(
+        lambda y_t, t, x, keep=1: seen[keep].append(int(t)) or y_t, labels(1), ONE_PIXEL, s
+    )
+    assert seen[0] == [t for t in seen[1] if t >= ddpm.FINE] and 0 < len(seen[0]) < len(seen[1])
+
+
+def test_the_adapters_do_not_give_a_hidden_x1_away(digits):
+    model = ddpm.ProReGen(digits.layout, DEMO)
+    model.m.copy_(torch.eye(10))
+    for weight in model.res[:-1].parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    x = Labels(torch.tensor([1, 2]), torch.tensor([3, 3]), torch.empty(2, 0))
+    y_t, t = torch.randn(1, 3, 28, 28).expand(2, -1, -1, -1), torch.tensor([300])
+    assert torch.allclose(*model.predict(y_t, t, x, keep=0), atol=1e-4)
+    assert not torch.allclose(*model.predict(y_t, t, x), atol=0.1)
+
+
+@pytest.mark.parametrize("root, expected", [(True, 2), (False, 5)])
+def test_stage_two_takes_the_root_of_each_images_loss(digits, monkeypatch, root, expected):
+    errors = torch.tensor([1.0, 9.0], requires_grad=True)
+    monkeypatch.setattr(ddpm, "denoising_loss", lambda *_, **__: errors)
+    (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, replace(DEMO, root=root))
+    assert [row["loss"].item() for row in run.losses] == [5, expected]
 
 
 @pytest.mark.parametrize("inject", [True, False])

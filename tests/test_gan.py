@@ -87,3 +87,11 @@ def test_one_block_sees_only_a_patch(digits, blocks):
     )
     trunk(trunk.patches(y.requires_grad_()))[0, :, 14, 14].sum().backward()
     assert (y.grad[0, 0].count_nonzero() == 9) == (blocks == 1)
+
+
+def test_the_head_adds_the_noise_of_the_x2_that_is_asked_for(digits):
+    head, x = gan.ResidualGenerator(digits.layout, DEMO), data.every_pair(digits.layout, 1)[1:4]
+    head.grain.detach()[1, 0] = head.grain.detach()[2, 1] = 0.1
+    even, specks, plain = head(torch.zeros(3, 3, 28, 28), gan.residual(torch.eye(10), x), x)
+    assert even.std().item() == pytest.approx(0.1, abs=0.01) and not plain.any()
+    assert specks.abs().median() < even.abs().median() / 2 and specks.max() > 2 * even.max()
