@@ -57,7 +57,7 @@ class Settings(metrics.RunSettings):
     additive: II[bool] = True  # appendix F's: G_res adds to the backbone's image
 
 
-DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, steps2=500, spread=0.7)
+DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, batch2=8, spread=0.7)
 PAPER = Settings(preset="paper", latent=144, width_g=128, width_d=64, lr_g=1e-3, lr_d=5e-4)
 PRESETS = {
     "demo": replace(DEMO, samples=2000),
