@@ -76,6 +76,12 @@ def worst_seeds(pooled: Pooled) -> str:
     return report.table(["Set", "Run", "Seeds", *scores], lines)
 
 
+def on_inception(pooled: Pooled) -> str:
+    """The paper's tables, in the lines that have been measured."""
+    lines = report.beside_the_paper(pooled, "small").splitlines()
+    return "\n".join(line for line in lines if "| not " not in line)
+
+
 def downstream(pooled: Pooled) -> str:
     rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
     lines = []
@@ -96,6 +102,7 @@ def written(page: str, pooled: Pooled) -> str:
     tables = {
         "headline": headline(pooled),
         "ours": worst_seeds({e: rows for e, rows in ours.items() if not e.changes}),
+        "inception": on_inception(pooled),
         "departures": worst_seeds({e: rows for e, rows in ours.items() if e.changes}),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
         "downstream": downstream(pooled),
