@@ -67,7 +67,7 @@ def preset(name: str, dataset: str) -> Settings:
     s = PRESETS[name]
     if name == "paper":  # Table 11's 9.9M and 23M parameters
         s = replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
-    if dataset == "ccifar":  # objects in varied scenes take longer to learn than digits or faces
+    elif dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
         s = replace(s, steps1=2 * s.steps1)
     return s if dataset in ("cmnist", "mnistcorr") else replace(s, guidance=3.0)  # photos
 
@@ -326,7 +326,8 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
         y = guess = denoise(y_t, t)
         kept = (signal / noise) / (signal_b / noise_b)  # the share of y_t's noise that stays
         if s.extrapolate and last:  # Lu et al. (2022): what the guess will be half a step on
-            y = guess + (guess - last[0]) * kept.log() / last[1].log() / 2
+            last_guess, last_kept = last  # a step is as long as the logarithm of its `kept`
+            y = guess + (guess - last_guess) * kept.log() / last_kept.log() / 2
         last = guess, kept
         epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
         epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)
