@@ -68,7 +68,7 @@ def preset(name: str, dataset: str) -> Settings:
     if name == "paper":  # Table 11's 9.9M and 23M parameters
         s = replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
     elif dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
-        s = replace(s, steps1=2 * s.steps1)
+        s = replace(s, steps1=2 * s.steps1, steps2=2 * s.steps2)
     return s if dataset in ("cmnist", "mnistcorr") else replace(s, guidance=3.0)  # photos
 
 
@@ -232,8 +232,27 @@ class Tint(nn.Module):
         return mixed + (y + 1) * (4 * old @ self.U)[:, :, None, None]
 
 
+class Grain(nn.Module):
+    """It gives back some of what stage I took for noise, which would wipe a grainy x2 away."""
+
+    def __init__(self, layout: Layout, n_c: int, width: int = 16) -> None:
+        super().__init__()
+        self.film = nn.Linear(n_c + 1, 2 * width)
+        self.read = nn.Conv2d(2 * layout.channels, width, 3, 1, 1)
+        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
+        nn.init.zeros_(self.write.weight)
+
+    def forward(self, y: Tensor, y_t: Tensor, t: Tensor, c: Tensor) -> Tensor:
+        signal, noise = signal_and_noise(t.expand(len(y)))
+        epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
+        e = torch.cat([4 * c, noise.log().flatten(1)], dim=1)
+        scale, shift = self.film(e)[:, :, None, None].chunk(2, dim=1)
+        h = F.silu(self.read(torch.cat([epsilon, y], dim=1)) * (1 + scale) + shift)
+        return signal * noise * self.write(h) * c.any(dim=1)[:, None, None, None]
+
+
 class ProReGen(nn.Module):
-    """The backbone with an adapter on each block, and a tint. It is used as the backbone is."""
+    """The backbone with an adapter on each block, and two small changes to its guess at y."""
 
     m: Tensor
 
@@ -244,18 +263,21 @@ class ProReGen(nn.Module):
         self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
         n_c = 2 * layout.n2 + layout.n_extra
         adapters = [Adapter(width, 4 * s.width, n_c, s.inject) for width in self.mjr.net.widths]
-        self.res = nn.ModuleList([*adapters, Tint(layout)])
+        self.res = nn.ModuleDict({"tint": Tint(layout), "grain": Grain(layout, n_c)})
+        self.res["adapters"] = nn.ModuleList(adapters)
 
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
         """Departure: stage I sees y_t itself. The paper's "majority version" is not in the data."""
-        (*adapters, tint), gamma = self.res, residual(self.m, x)  # at γ = 0, they add nothing
+        tint, grain, adapters = self.res.values()
+        gamma = residual(self.m, x)  # where it is 0, none of them adds anything
         old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
         ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's, which m cannot predict
         c = torch.cat([new, old * keep, ends], dim=1)  # `old` would give a hidden x1 away
-        pairs = zip(adapters, self.mjr.net.blocks(), strict=True)
+        pairs = zip(adapters.children(), self.mjr.net.blocks(), strict=True)
         blocks = [partial(adapter, block, c) for adapter, block in pairs]
         out = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks)
-        return out + tint(out, old, new)
+        out = out + tint(out, old, new)
+        return out + grain(out, y_t, t, c)
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
@@ -341,8 +363,9 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
 Draw = Callable[[int], Split]  # a batch of so many images
 
 
-def adam(net: nn.Module, weight_decay: float = 0.0) -> AdamW:
-    return AdamW(net.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+def adam(groups: list[dict], weight_decay: float = 0.0) -> AdamW:
+    """A group of weights may have a `pace`, which is its share of the rate."""
+    return AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
 
 
 def schedule(i: int, steps: int) -> float:
@@ -352,7 +375,8 @@ def schedule(i: int, steps: int) -> float:
 
 
 def descend(optimiser: AdamW, loss: Tensor, lr: float) -> None:
-    optimiser.param_groups[0]["lr"] = lr
+    for group in optimiser.param_groups:
+        group["lr"] = lr * group.get("pace", 1)
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
@@ -360,7 +384,7 @@ def descend(optimiser: AdamW, loss: Tensor, lr: float) -> None:
 
 def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
     """Stage I: an ordinary conditional diffusion model. The baselines call this too."""
-    optimiser = adam(mjr)
+    optimiser = adam([{"params": mjr.parameters()}])
 
     @run.compiled  # one graph on a GPU
     def step(x: Split, lr: float) -> dict[str, Tensor]:
@@ -372,9 +396,13 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
         run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
 
 
-def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> None:
+def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run) -> None:
     """Stage II: the same loss, on the minority, through the adapters on the frozen backbone."""
-    optimiser = adam(model.res, s.weight_decay)
+    # Ours: only the adapters see enough to learn an image by heart, so few images slow them down.
+    paces = {"adapters": min(1, len(minority) / 500)}
+    parts = model.res.named_children()
+    groups = [{"params": part.parameters(), "pace": paces.get(name, 1)} for name, part in parts]
+    optimiser = adam(groups, s.weight_decay)
 
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
@@ -385,7 +413,7 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
         return {"loss": loss}
 
     for i in run.steps("II", s.steps2, optimiser):
-        run.log(step(draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
+        run.log(step(minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
 
 
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
@@ -395,7 +423,7 @@ def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)
-    train_heads(model, minority.draw, s, run)
+    train_heads(model, minority, s, run)
 
 
 SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores

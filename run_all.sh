@@ -40,6 +40,7 @@ our_own() {
     row cmnist  $family "0.999 0.9996"          $usual softer rejudge
     row cmnist  $family 0.99                    departures
   done
+  row ccifar    ddpm   0.99                     shorter
   row cmnist    gan    0.995                    downstream
   row cmnist    edit   0.995                    edit
   row mnistcorr edit   0.99                     edit
@@ -51,6 +52,7 @@ our_own() {
 commands() {
   local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag
   local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed$compile"
+  [[ $dataset != celeba || $preset == paper ]] || flags+=" --size 32" # all that a CPU has time for
   local python=$quoted_python
   local ours="$python $family.py $flags" baseline="$python baselines.py --method"
   local published="$python -m beyond.published --model $family $flags"
@@ -84,6 +86,7 @@ commands() {
           done
           for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
       esac ;;
+    shorter) for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
     fid) # the paper preset has it already
       [[ $preset == paper ]] ||

@@ -30,3 +30,11 @@ def test_a_verdict_follows_from_the_rows(ours, naive, verdict):
     found[0]["minority"]["memorisation"] = 0.46
     with_copies = claims.judged(claim, rows.pool(found), "small", "proregen")[0]
     assert with_copies == verdict.replace("reproduced", "rests on copies")
+
+
+def test_a_claim_on_faces_is_judged_at_the_size_that_the_preset_runs():
+    faces = {"dataset": "celeba", "size": 32, "corr": 0.99}
+    pooled = rows.pool([row(0.9, **faces), row(0.2, method="naive", **faces)])
+    pooled = {e._replace(changes=""): found for e, found in pooled.items()}
+    claim = claims.Claim("The GAN beats naive", "celeba 0.99 gan")
+    assert claims.judged(claim, pooled, "small", "proregen")[0] == "reproduced"

@@ -98,7 +98,7 @@ def test_guidance_leaves_the_fine_levels_alone():
 def test_the_adapters_do_not_give_a_hidden_x1_away(digits):
     model = ddpm.ProReGen(digits.layout, DEMO)
     model.m.copy_(torch.eye(10))
-    for weight in model.res[:-1].parameters():
+    for weight in [*model.res["adapters"].parameters(), *model.res["grain"].parameters()]:
         torch.nn.init.normal_(weight, std=0.1)
     x = Labels(torch.tensor([1, 2]), torch.tensor([3, 3]), torch.empty(2, 0))
     y_t, t = torch.randn(1, 3, 28, 28).expand(2, -1, -1, -1), torch.tensor([300])
@@ -130,3 +130,31 @@ def test_stage_two_builds_on_every_frozen_block_and_leaves_the_majority_alone(zi
         for b in model.mjr.net.blocks()
     ]
     assert used == [inject] * 5
+
+
+@pytest.mark.parametrize("n, share", [(50, 0.1), (250, 0.5), (600, 1)])
+def test_only_the_adapters_slow_down_on_a_small_minority(digits, n, share):
+    model, run = ddpm.ProReGen(digits.layout, DEMO), Rehearsal("cpu", 1)
+    rare = digits.held_out[~digits.layout.is_majority(digits.held_out)]
+    model.m.copy_(torch.eye(10))
+    ddpm.train_heads(model, rare[:n], DEMO, run)
+    # Adam's first step is as long as the rate, and these weights start at zero.
+    tint, grain, adapter = model.res["tint"], model.res["grain"], model.res["adapters"][0]
+    moved = [part.write.weight.abs().max().item() for part in (tint, grain, adapter)]
+    rate = DEMO.lr_res * ddpm.schedule(0, DEMO.steps2)
+    assert moved == pytest.approx([rate, rate, share * rate], rel=0.01)
+
+
+def test_the_grain_learns_what_a_smooth_guess_leaves_out(digits):
+    torch.manual_seed(0)
+    grain, c, t = ddpm.Grain(digits.layout, 1), torch.ones(8, 1), torch.tensor([20])
+    optimiser, (signal, noise) = (
+        torch.optim.Adam(grain.parameters(), 0.02),
+        ddpm.signal_and_noise(t),
+    )
+    for _ in range(100):
+        y, epsilon = 0.2 * torch.randn(8, 3, 8, 8), torch.randn(8, 3, 8, 8)
+        error = (grain(0 * y, signal * y + noise * epsilon, t, c) - y).square().mean()
+        optimiser.zero_grad(), error.backward(), optimiser.step()
+    least = 1 / (1 / 0.2**2 + (signal / noise) ** 2)  # the posterior's variance
+    assert error < 1.2 * least < 0.2**2 / 4

@@ -14,7 +14,7 @@ from scipy.stats import t as student
 
 import metrics
 from support.errors import InputError
-from tools.rows import Experiment, Pooled, by_seed, pool, read
+from tools.rows import Experiment, Pooled, by_seed, in_the_grid, pool, read
 
 ONE_SEED = 0.12  # how far a single seed has been from the others
 CLOSE = 0.05  # a difference that "matches" or "costs little" allows
@@ -94,6 +94,7 @@ def margin(first: list[float], second: list[float]) -> float:
 def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str]:
     """The verdict, and what was found, with the method `it` as the paper's."""
     (dataset, corr, model), (group, score) = claim.where.split(), claim.score.split()
+    dataset = in_the_grid(preset, dataset)
 
     def values(side: Side, score: str) -> list[float]:
         e = Experiment(preset, dataset, corr, model, it if side[0] == "it" else side[0], side[1])

@@ -65,7 +65,7 @@ def peak_mib(device: torch.device) -> float | None:
 @cache
 def rates(s: Any, is_captured: bool, device: torch.device) -> tuple[dict[str, float], float, int]:
     """Seconds for a step of each stage and for drawing one image, and a finished run's bytes."""
-    layout, images = made_up(s.dataset)
+    layout, images = made_up(s.dataset, s.size)
     is_gpu, passes = device.type != "cpu", getattr(s, "sample_steps", 1)
     n, warm_up = (8, 16) if is_captured else (4, 2) if is_gpu else (2, 1)
     run = Rehearsal(device, n, warm_up, is_captured)

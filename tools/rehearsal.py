@@ -22,9 +22,10 @@ SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
 }
 
 
-def made_up(dataset: str) -> tuple[Layout, Split]:
+def made_up(dataset: str, size: int | None = None) -> tuple[Layout, Split]:
     """An image of noise for each pair, in a dataset's shape, so that nothing is downloaded."""
-    n, channels, size, n_extra = SHAPES[dataset]
+    n, channels, usual_size, n_extra = SHAPES[dataset]
+    size = size or usual_size
     names, rng = tuple(map(str, range(n))), torch.Generator().manual_seed(0)
     layout = Layout(("x1", "x2"), names, names, tuple(range(n)), channels, size, n_extra)
     images = torch.randint(256, (n * n, channels, size, size), dtype=torch.uint8, generator=rng)

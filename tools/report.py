@@ -19,6 +19,7 @@ from tools.rows import (
     Pooled,
     by_seed,
     experiment_of,
+    in_the_grid,
     mean_and_spread,
     pool,
     read,
@@ -57,8 +58,9 @@ number has one seed."""
 
 def lines_of(preset: str, dataset: str) -> list[list[Experiment]]:
     """For each method of the grid, its experiment at each strength."""
+    as_run = in_the_grid(preset, dataset)
     return [
-        [Experiment(preset, dataset, corr, model, method) for corr in strengths.split()]
+        [Experiment(preset, as_run, corr, model, method) for corr in strengths.split()]
         for name, model, strengths, methods in GRID
         for method in methods.split()
         if name == dataset

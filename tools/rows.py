@@ -45,6 +45,11 @@ class Experiment(NamedTuple):
 Pooled = dict[Experiment, list[Scores]]
 
 
+def in_the_grid(preset: str, dataset: str) -> str:
+    """An experiment's dataset, as run_all.sh runs it: only `paper` has the faces at 64 pixels."""
+    return "celeba_32" if dataset == "celeba" and preset != "paper" else dataset
+
+
 def experiment_of(row: Scores) -> Experiment:
     stored, is_old = row["settings"], row["format"] < runs.FORMAT
     choice, script = choice_of(stored), scripts.of_run(stored)

@@ -8,6 +8,7 @@ python -m tools.tables --figures      # draw its figure again too
 import argparse
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import metrics
@@ -76,6 +77,19 @@ def worst_seeds(pooled: Pooled) -> str:
     return report.table(["Set", "Run", "Seeds", *scores], lines)
 
 
+def by_steps(pooled: Pooled) -> str:
+    """What a longer stage I buys diffusion on Corrupted-CIFAR10."""
+    usual, lines = Experiment("small", "ccifar", "0.99", "ddpm", "proregen"), []
+    for changes in "steps1=1000", "steps1=4000", "":
+        if rows := pooled.get(usual._replace(changes=changes)):
+            steps, minutes = rows[0]["settings"]["steps1"], rows[0]["seconds"] / 60
+            scores = product(("majority", "minority"), ("correctness", "coverage"))
+            cells = (report.cell(rows, group, score, "oracle") for group, score in scores)
+            lines.append([f"{steps:,}", f"{minutes:.0f}", *cells])
+    header = ["Steps of stage I", "Minutes", "Majority: correct", "Coverage"]
+    return report.table([*header, "Minority: correct", "Coverage"], lines)
+
+
 def on_inception(pooled: Pooled) -> str:
     """The paper's tables, in the lines that have been measured."""
     lines = report.beside_the_paper(pooled, "small").splitlines()
@@ -98,10 +112,13 @@ def downstream(pooled: Pooled) -> str:
 
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
-    ours = {e: rows for e, rows in pooled.items() if e.method == "proregen"}
+    photos = {e: rows for e, rows in pooled.items() if e.dataset.startswith(("ccifar", "celeba"))}
+    ours = {e: rows for e, rows in pooled.items() if e.method == "proregen" and e not in photos}
     tables = {
         "headline": headline(pooled),
         "ours": worst_seeds({e: rows for e, rows in ours.items() if not e.changes}),
+        "photos": worst_seeds({e: rows for e, rows in photos.items() if "steps1" not in e.changes}),
+        "steps": by_steps(pooled),
         "inception": on_inception(pooled),
         "departures": worst_seeds({e: rows for e, rows in ours.items() if e.changes}),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
