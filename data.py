@@ -101,6 +101,14 @@ class Layout:
     def counts(self, labels: Labels) -> Tensor:
         return self.pair(labels).bincount(minlength=self.n1 * self.n2).view(self.n1, self.n2)
 
+    def evened(self, labels: L, enough: int) -> L:
+        """Each pair cut to `enough` rows, or to the rarest's count if that is more. 0 keeps all."""
+        if not enough or not len(labels):
+            return labels
+        counts = self.counts(labels)
+        limit = counts[counts > 0].min().clamp(min=enough)
+        return labels[at_most(limit.expand_as(counts), labels, fixed_rng())]
+
     @property
     def lanes(self) -> int:
         """The planes that `line` gives."""

@@ -46,6 +46,7 @@ class Settings(metrics.RunSettings):
     lr: float = 2e-3
     steps2: II[Count] = 1000
     batch2: II[int] = 16
+    per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
     lr_res: II[float] = 4e-3
     weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
     root: II[bool] = True  # a departure: stage II minimises the root of each image's Eq. 8
@@ -419,7 +420,8 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
     """Section 4.1: the whole method."""
     is_majority = model.layout.is_majority(images)
-    majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
+    majority = images[is_majority].to(run.device)
+    minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)

@@ -41,6 +41,7 @@ our_own() {
     row cmnist  $family 0.99                    departures
   done
   row ccifar    ddpm   0.99                     shorter
+  for family in gan ddpm; do row celeba $family natural uneven; done
   row cmnist    gan    0.995                    downstream
   row cmnist    edit   0.995                    edit
   row mnistcorr edit   0.99                     edit
@@ -86,6 +87,7 @@ commands() {
           done
           for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
       esac ;;
+    uneven) echo "2 $ours --per-pair 0 $on_ours" ;;
     shorter) for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
     fid) # the paper preset has it already

@@ -43,6 +43,7 @@ class Settings(metrics.RunSettings):
     lr: float = 2e-3
     steps2: II[Count] = 1500
     batch2: II[int] = 16
+    per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
     lr_res: II[float] = 3e-3  # both heads
     spread: Sampling[float] = 0.9  # a departure: the prior's outskirts are learnt last
     additive: II[bool] = True  # appendix F's ablation: a head adds to the image that it is given
@@ -298,7 +299,8 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
     """Section 4.1: the whole method."""
     is_majority = model.layout.is_majority(images)
-    majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
+    majority = images[is_majority].to(run.device)
+    minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move

@@ -223,7 +223,7 @@ MODELS = {"vae": (vae, Vae), "gan": (gan, Gan), "ddpm": (ddpm, Diffusion)}
 
 def preset(model: str, name: str, dataset: str) -> Any:
     """The script's own, with the rates and the steps that these larger networks take."""
-    s = replace(MODELS[model][0].preset(name, dataset), method="published")
+    s = replace(MODELS[model][0].preset(name, dataset), method="published", per_pair=0)
     if model == "ddpm":
         return replace(
             s,

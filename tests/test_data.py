@@ -132,3 +132,13 @@ def test_a_saved_folder_holds_the_same_pixels_and_names(digits, tmp_path):
         assert (row["digit"], row["colour"]) == (str(int(x1)), str(int(x2)))
         pixels = np.array(Image.open(tmp_path / "out" / row["file_name"]))
         assert np.array_equal(pixels, image.permute(1, 2, 0))
+
+
+@pytest.mark.parametrize(
+    "counts, enough, kept",
+    [((3, 40), 10, [3, 10]), ((20, 40), 10, [20, 20]), ((3, 40), 0, [3, 40]), ((3, 9), 10, [3, 9])],
+)
+def test_a_plentiful_rare_pair_is_cut_but_never_below_the_rarest(zigzags, counts, enough, kept):
+    x1 = torch.arange(2).repeat_interleave(torch.tensor(counts))
+    evened = zigzags.layout.evened(data.Labels(x1, 1 - x1, torch.empty(len(x1), 0)), enough)
+    assert evened.x1.bincount().tolist() == kept

@@ -100,3 +100,11 @@ def test_bad_input_is_named_and_loses_nothing(page):
     with pytest.raises(InputError, match="not a report"):
         page(row())
     assert Path("report/report.md").read_text() == "mine"
+
+
+def test_the_figure_by_count_puts_each_run_at_its_number_of_images():
+    pooled = rows.pool([row(0.8, corr=0.999), row(0.9), row(0.3, method="naive")])
+    figure = plots.by_count(pooled, "small", "oracle")
+    naive, ours = (bars.lines[0].get_xydata().tolist() for bars in figure.axes[1].containers)
+    assert (naive, ours) == ([[495, 0.3]], [[50, 0.8], [495, 0.9]])
+    assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "Ours"]

@@ -9,16 +9,22 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
+from tools.claims import FAMILIES
 from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
 # The paper's colours, and orange for its own stage II.
 COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "published": "C1"}
 CAUSAL = "C3"
-LINES = {(method, ""): colour for method, colour in COLOURS.items()} | {
-    ("reweight", "evenness=0.5"): "C6"
+LINES = {  # a method, the settings that are not the preset's, and a colour
+    "Naive": ("naive", "", COLOURS["naive"]),
+    "Re-weighted": ("reweight", "", COLOURS["reweight"]),
+    "Softly re-weighted": ("reweight", "evenness=0.5", "C6"),
+    "As published": ("published", "", COLOURS["published"]),
+    "Ours": ("proregen", "", COLOURS["proregen"]),
 }
 STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 MARKS: dict[str, Any] = {"marker": "o", "markersize": 4, "capsize": 3}  # a short bar still shows
+GROUPS: dict[str, Any] = {"minority": MARKS, "unseen": {"marker": "x", "linestyle": ":"}}
 
 
 def curves(
@@ -48,29 +54,29 @@ def curves(
 
 
 def by_count(pooled: Pooled, preset: str, features: str) -> Figure:
-    """On Colored-MNIST. A cross marks the pairs that have no training image."""
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
-    axes = figure.subplots(2, 3, sharex=True, sharey="row")
-    for (i, score), (j, model) in product(
-        enumerate(("correctness", "coverage")), enumerate(("vae", "gan", "ddpm"))
-    ):
-        for (method, changes), colour in LINES.items():
-            line = [
-                Experiment(preset, "cmnist", corr, model, method, changes) for corr in STRENGTHS
-            ]
-            for group, style in ("minority", MARKS), ("unseen", {"marker": "x", "linestyle": ":"}):
-                values = {e.corr: by_seed(pooled.get(e, []), group, score, features) for e in line}
-                points = [(STRENGTHS[corr], *mean_and_spread(v)) for corr, v in values.items() if v]
+    """On Colored-MNIST, a column for each family. Dotted lines are the pairs with no image."""
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    rows = figure.subplots(2, len(FAMILIES), sharex=True, sharey=True)
+    legend: dict[str, Any] = {}
+    for score, row in zip(("correctness", "coverage"), rows, strict=True):
+        for model, ax in zip(FAMILIES, row, strict=True):
+            for (name, line), (group, style) in product(LINES.items(), GROUPS.items()):
+                points = []
+                for corr, count in STRENGTHS.items():
+                    runs = pooled.get(Experiment(preset, "cmnist", corr, model, *line[:2]), [])
+                    if values := by_seed(runs, group, score, features):
+                        points.append((count, *mean_and_spread(values)))
                 if points:
-                    label = line[0].title if group == "minority" else None
-                    axes[i, j].errorbar(
-                        *zip(*points, strict=True), color=colour, label=label, **style
-                    )
-        axes[i, j].set(xscale="log", ylim=(0, 1.03), ylabel=f"Minority {score}" if j == 0 else None)
-        axes[i, j].set_xticks(list(STRENGTHS.values()), list(map(str, STRENGTHS.values())))
-        if i == 1 and axes[i, j].lines:
-            axes[i, j].legend(loc="lower right", frameon=False, fontsize="small")
-    figure.supxlabel("Minority images in the training set. Crosses: pairs with none.")
+                    drawn = ax.errorbar(*zip(*points, strict=True), color=line[2], **style)
+                    legend.setdefault(name, drawn)
+            ax.set(xscale="log", xlim=(14, 3500), ylim=(0, 1.03))
+            ax.set_xticks(list(STRENGTHS.values()), list(map(str, STRENGTHS.values())))
+            ax.minorticks_off()
+        row[0].set_ylabel(f"Minority {score}")
+    for title, ax in zip(FAMILIES.values(), rows[0], strict=True):
+        ax.set_title(title)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
+    figure.supxlabel("Minority images in the training set. Crosses: pairs that have none.")
     return figure
 
 
