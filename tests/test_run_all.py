@@ -158,7 +158,10 @@ def test_the_papers_figures_come_first_seed_by_seed_and_the_report_after_each(ru
     assert all("--no-compile" in line for part in parts for line in part.strip().splitlines())
     found = [
         {
-            ("edit" in line, *re.search(r"set (\w+).*seed (\d)", line).groups())
+            (
+                "edit" in line or "--steps1" in line,
+                *re.search(r"set (\w+).*seed (\d)", line).groups(),
+            )
             for line in part.strip().splitlines()
         }
         for part in parts

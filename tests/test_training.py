@@ -118,3 +118,11 @@ def scores(s, digits, judge):
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, script, short):
     majority, rare_colours = scores(replace(script.PRESETS["demo"], **short), digits, judge)
     assert majority > 0.3 and rare_colours > 0.3  # chance is 0.01, and the backbone alone has 0
+
+
+def test_stage_two_meets_no_more_of_a_pair_than_per_pair(family, monkeypatch):
+    seen, draw = [], data.Labels.draw
+    monkeypatch.setattr(data.Labels, "draw", lambda x, n: seen.append(x) or draw(x, n))
+    run(family, "a", "--corr", "0.94", "--per-pair", "2")  # a rare pair has two or three
+    counts = (10 * seen[-1].x1 + seen[-1].x2).unique(return_counts=True)[1]
+    assert counts.tolist() == [2] * 90
