@@ -75,7 +75,10 @@ def by_count(pooled: Pooled, preset: str, features: str) -> Figure:
         row[0].set_ylabel(f"Minority {score}")
     for title, ax in zip(FAMILIES.values(), rows[0], strict=True):
         ax.set_title(title)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
+    names = [name for name in LINES if name in legend]
+    figure.legend(
+        [legend[name] for name in names], names, loc="outside upper center", ncols=5, frameon=False
+    )
     figure.supxlabel("Minority images in the training set. Crosses: pairs that have none.")
     return figure
 

@@ -8,7 +8,7 @@ python -m tools.tables --figures      # draw its figure again too
 import argparse
 import json
 import re
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 
 import metrics
@@ -74,7 +74,10 @@ def worst_seeds(pooled: Pooled) -> str:
             ]
         )
     scores = ["Correct", "By a second oracle", "Coverage", "Copies", "Unseen", "Majority", "Real"]
-    return report.table(["Set", "Run", "Seeds", *scores], lines)
+    header = ["Set", "Run", "Seeds", *scores]
+    filled = [any(line[i] for line in lines) for i in range(len(header))]
+    header, *lines = (list(compress(line, filled)) for line in (header, *lines))
+    return report.table(header, lines) if lines else "Not run."
 
 
 def by_steps(pooled: Pooled) -> str:
