@@ -246,9 +246,10 @@ class Grain(nn.Module):
     def forward(self, y: Tensor, y_t: Tensor, t: Tensor, c: Tensor) -> Tensor:
         signal, noise = signal_and_noise(t.expand(len(y)))
         epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
-        e = torch.cat([4 * c, noise.log().flatten(1)], dim=1)
+        e = torch.cat([4 * c, noise.log().flatten(1)], dim=1)  # the 4 makes c learn faster
         scale, shift = self.film(e)[:, :, None, None].chunk(2, dim=1)
         h = F.silu(self.read(torch.cat([epsilon, y], dim=1)) * (1 + scale) + shift)
+        # It fades at the top levels, where noise hides the grain, and at the lowest, where y_t ≈ y.
         return signal * noise * self.write(h) * c.any(dim=1)[:, None, None, None]
 
 
