@@ -9,7 +9,7 @@ import pytest
 
 import gan
 from support.errors import InputError
-from tools import plots, report, rows
+from tools import plots, report, rows, tables
 
 PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
 
@@ -104,7 +104,19 @@ def test_bad_input_is_named_and_loses_nothing(page):
 
 def test_the_figure_by_count_puts_each_run_at_its_number_of_images():
     pooled = rows.pool([row(0.8, corr=0.999), row(0.9), row(0.3, method="naive")])
-    figure = plots.by_count(pooled, "small", "oracle")
+    figure = plots.by_count(pooled, "small")
     naive, ours = (bars.lines[0].get_xydata().tolist() for bars in figure.axes[1].containers)
     assert (naive, ours) == ([[495, 0.3]], [[50, 0.8], [495, 0.9]])
     assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "Ours"]
+
+
+def test_the_rival_is_the_better_re_weighting_in_each_score():
+    hard, soft = row(0.85, method="reweight"), row(0.7, method="reweight")
+    soft["settings"] = soft["settings"] | {"evenness": 0.5}
+    soft["minority"]["coverage"] = 0.6
+    pooled = rows.pool([row(0.9), hard, soft, row(0.8, corr=0.999)])
+    (line,) = tables.against_reweighting(pooled).splitlines()[2:]
+    assert line == "| GAN | 495 | 0.90 / 0.85 (±0.12) | 0.45 / **0.60** (±0.12) |  |"
+    correctness, coverage = plots.by_count(pooled, "small").axes[1::3]
+    assert list(correctness.containers[0].lines[0].get_ydata()) == [0.85]
+    assert list(coverage.containers[0].lines[0].get_ydata()) == [0.6]

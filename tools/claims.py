@@ -27,7 +27,8 @@ more than {COPIES:.0%} of near copies **rests on copies**, which is no win."""
 
 Side = tuple[str, str]  # a method, and the settings that are not the preset's
 IT, NAIVE, REWEIGHTED = ("it", ""), ("naive", ""), ("reweight", "")  # "it": published, then ours
-HVAE = ("chvae", "")
+SOFTER, HVAE = ("reweight", "evenness=0.5"), ("chvae", "")
+STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 
 
 @dataclass(frozen=True)
@@ -91,16 +92,24 @@ def margin(first: list[float], second: list[float]) -> float:
     return student.ppf(0.975, freedom) * math.sqrt(variance)
 
 
+def best_of(
+    sides: list[Side], pooled: Pooled, where: Experiment, group: str, score: str
+) -> list[float]:
+    """Each seed's score, on whichever side has the highest mean. Empty if none was run."""
+    features = "inception" if where.preset == "paper" else "oracle"
+    runs = (pooled.get(where._replace(method=m, changes=changes), []) for m, changes in sides)
+    found = [values for rows in runs if (values := by_seed(rows, group, score, features))]
+    return max(found, key=statistics.mean, default=[])
+
+
 def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str]:
     """The verdict, and what was found, with the method `it` as the paper's."""
     (dataset, corr, model), (group, score) = claim.where.split(), claim.score.split()
-    dataset = in_the_grid(preset, dataset)
+    where = Experiment(preset, in_the_grid(preset, dataset), corr, model, it)
 
     def values(side: Side, score: str) -> list[float]:
-        e = Experiment(preset, dataset, corr, model, it if side[0] == "it" else side[0], side[1])
-        return by_seed(
-            pooled.get(e, []), group, score, "inception" if preset == "paper" else "oracle"
-        )
+        side = (it, side[1]) if side[0] == "it" else side
+        return best_of([side], pooled, where, group, score)
 
     first = values(claim.first, score)
     second = values(claim.second, score) if isinstance(claim.second, tuple) else []

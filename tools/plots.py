@@ -9,20 +9,18 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tools.claims import FAMILIES
+from tools.claims import FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
 from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
 # The paper's colours, and orange for its own stage II.
 COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "published": "C1"}
 CAUSAL = "C3"
-LINES = {  # a method, the settings that are not the preset's, and a colour
-    "Naive": ("naive", "", COLOURS["naive"]),
-    "Re-weighted": ("reweight", "", COLOURS["reweight"]),
-    "Softly re-weighted": ("reweight", "evenness=0.5", "C6"),
-    "As published": ("published", "", COLOURS["published"]),
-    "Ours": ("proregen", "", COLOURS["proregen"]),
+LINES = {
+    "Naive": [NAIVE],
+    "Re-weighted, at its better setting": [REWEIGHTED, SOFTER],
+    "As published": [("published", "")],
+    "Ours": [("proregen", "")],
 }
-STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 MARKS: dict[str, Any] = {"marker": "o", "markersize": 4, "capsize": 3}  # a short bar still shows
 GROUPS: dict[str, Any] = {"minority": MARKS, "unseen": {"marker": "x", "linestyle": ":"}}
 
@@ -53,21 +51,22 @@ def curves(
     return figure
 
 
-def by_count(pooled: Pooled, preset: str, features: str) -> Figure:
+def by_count(pooled: Pooled, preset: str) -> Figure:
     """On Colored-MNIST, a column for each family. Dotted lines are the pairs with no image."""
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     rows = figure.subplots(2, len(FAMILIES), sharex=True, sharey=True)
     legend: dict[str, Any] = {}
     for score, row in zip(("correctness", "coverage"), rows, strict=True):
         for model, ax in zip(FAMILIES, row, strict=True):
-            for (name, line), (group, style) in product(LINES.items(), GROUPS.items()):
+            for (name, sides), (group, style) in product(LINES.items(), GROUPS.items()):
                 points = []
                 for corr, count in STRENGTHS.items():
-                    runs = pooled.get(Experiment(preset, "cmnist", corr, model, *line[:2]), [])
-                    if values := by_seed(runs, group, score, features):
+                    where = Experiment(preset, "cmnist", corr, model, "")
+                    if values := best_of(sides, pooled, where, group, score):
                         points.append((count, *mean_and_spread(values)))
                 if points:
-                    drawn = ax.errorbar(*zip(*points, strict=True), color=line[2], **style)
+                    colour = COLOURS[sides[0][0]]
+                    drawn = ax.errorbar(*zip(*points, strict=True), color=colour, **style)
                     legend.setdefault(name, drawn)
             ax.set(xscale="log", xlim=(14, 3500), ylim=(0, 1.03))
             ax.set_xticks(list(STRENGTHS.values()), list(map(str, STRENGTHS.values())))
@@ -77,7 +76,7 @@ def by_count(pooled: Pooled, preset: str, features: str) -> Figure:
         ax.set_title(title)
     names = [name for name in LINES if name in legend]
     figure.legend(
-        [legend[name] for name in names], names, loc="outside upper center", ncols=5, frameon=False
+        [legend[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False
     )
     figure.supxlabel("Minority images in the training set. Crosses: pairs that have none.")
     return figure

@@ -140,7 +140,7 @@ def draw_by_count(pooled: Pooled, preset: str, out: Path) -> str:
     from tools import plots
 
     name = f"minority-{preset}.png"
-    plots.by_count(pooled, preset, gan.PRESETS[preset].features).savefig(out / name)
+    plots.by_count(pooled, preset).savefig(out / name)
     return f"![Scores against the number of minority images]({name})"
 
 

@@ -2,12 +2,13 @@
 
 python -m tools.tables                # after the rows or this file have changed
 python -m tools.tables --add runs     # take in finished runs first, in place of their earlier rows
-python -m tools.tables --figures      # draw its figure again too
+python -m tools.tables --figures      # draw the figures again too
 """
 
 import argparse
 import json
 import re
+import statistics
 from itertools import compress, product
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def headline(pooled: Pooled) -> str:
     columns = {
         "Naive": claims.NAIVE,
         "Re-weighted": claims.REWEIGHTED,
-        "Softly re-weighted": ("reweight", "evenness=0.5"),
+        "Softly re-weighted": claims.SOFTER,
         "As published": ("published", ""),
         "**Ours**": ("proregen", ""),
     }
@@ -80,6 +81,31 @@ def worst_seeds(pooled: Pooled) -> str:
     return report.table(header, lines) if lines else "Not run."
 
 
+def against_reweighting(pooled: Pooled) -> str:
+    """Ours beside the better re-weighting in each score, wherever both were run."""
+    sides, lines = ([("proregen", "")], [claims.REWEIGHTED, claims.SOFTER]), []
+    columns = {
+        "Correctness": ("minority", "correctness"),
+        "Coverage": ("minority", "coverage"),
+        "Unseen pairs' correctness": ("unseen", "correctness"),
+    }
+    for (model, name), (corr, count) in product(claims.FAMILIES.items(), claims.STRENGTHS.items()):
+        where, cells = Experiment("small", "cmnist", corr, model, ""), []
+        for group, score in columns.values():
+            ours, theirs = (claims.best_of(side, pooled, where, group, score) for side in sides)
+            cells.append(lead(ours, theirs) if ours and theirs else "")
+        if any(cells):
+            lines.append([name, f"{count:,}", *cells])
+    return report.table(["Family", "Images", *columns], lines)
+
+
+def lead(ours: list[float], theirs: list[float]) -> str:
+    """Both means and their margin. One that is ahead by more than that is bold."""
+    a, b, noise = statistics.mean(ours), statistics.mean(theirs), claims.margin(ours, theirs)
+    cells = (f"**{x:.2f}**" if x - y > noise else f"{x:.2f}" for x, y in ((a, b), (b, a)))
+    return f"{' / '.join(cells)} (±{noise:.2f})"
+
+
 def by_steps(pooled: Pooled) -> str:
     """What a longer stage I buys diffusion on Corrupted-CIFAR10."""
     usual, lines = Experiment("small", "ccifar", "0.99", "ddpm", "proregen"), []
@@ -121,6 +147,7 @@ def written(page: str, pooled: Pooled) -> str:
         "headline": headline(pooled),
         "ours": worst_seeds({e: rows for e, rows in ours.items() if not e.changes}),
         "photos": worst_seeds({e: rows for e, rows in photos.items() if "steps1" not in e.changes}),
+        "rival": against_reweighting(pooled),
         "steps": by_steps(pooled),
         "inception": on_inception(pooled),
         "departures": worst_seeds({e: rows for e, rows in ours.items() if e.changes}),
@@ -162,6 +189,8 @@ def main(argv: list[str] | None = None) -> None:
         write_whole(page, written(page.read_text("utf-8"), pooled).encode())
     if args.figures:
         report.draw_by_count(pooled, "small", ROWS.parent)
+        for dataset in report.FIGURES:
+            report.draw(pooled, "small", dataset, ROWS.parent)
 
 
 if __name__ == "__main__":
