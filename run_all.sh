@@ -38,7 +38,7 @@ our_own() {
   for family in vae gan ddpm; do                # against the number of minority images
     row cmnist  $family "0.95 0.99 0.995"       softer rejudge
     row cmnist  $family "0.999 0.9996"          $usual softer rejudge
-    row cmnist  $family 0.99                    departures
+    row cmnist  $family "0.99 0.999"            departures
   done
   row ccifar    ddpm   0.99                     shorter
   for family in gan ddpm; do row celeba $family natural uneven; done
@@ -48,11 +48,12 @@ our_own() {
   row ccifar    edit   "0.8 0.99"               edit
 }
 
-# The commands for one name in the grid. Each starts with its wave, and needs only earlier waves.
+# The commands for one name in the grid, with any further flags in $6.
+# Each starts with its wave, and needs only earlier waves.
 # A run's folder depends on the code, so a later command asks for it with --where.
 commands() {
   local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag
-  local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed$compile"
+  local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed${6:-}$compile"
   [[ $dataset != celeba || $preset == paper ]] || flags+=" --size 32" # all that a CPU has time for
   local python=$quoted_python
   local ours="$python $family.py $flags" baseline="$python baselines.py --method"
@@ -88,7 +89,9 @@ commands() {
           for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
       esac ;;
     uneven) echo "2 $ours --per-pair 0 $on_ours" ;;
-    shorter) for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done ;;
+    shorter)
+      for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done
+      commands departures "${@:2}" " --steps1 4000" ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
     fid) # the paper preset has it already
       [[ $preset == paper ]] ||

@@ -120,3 +120,16 @@ def test_the_rival_is_the_better_re_weighting_in_each_score():
     correctness, coverage = plots.by_count(pooled, "small").axes[1::3]
     assert list(correctness.containers[0].lines[0].get_ydata()) == [0.85]
     assert list(coverage.containers[0].lines[0].get_ydata()) == [0.6]
+
+
+def test_a_departure_is_compared_on_the_seeds_that_both_sides_have():
+    usual = [row(0.9), row(0.2, seed=1)]
+    without = [row(0.7, r1=0.0), row(0.1, r1=0.0, seed=2), row(0.1, r1=0.0, corr=0.95)]
+    (line,) = tables.departures(rows.pool(usual + without)).splitlines()[2:]
+    assert line == "| GAN, `r1=0.0` | cmnist 0.99 | 0 | 0.900→0.700 | 0.450→0.350 |"
+
+
+def test_a_departure_on_a_shorter_stage_one_is_compared_with_one_as_short():
+    found = [row(0.9), row(0.6, steps1=10), row(0.4, steps1=10, r1=0.0)]
+    (line,) = tables.departures(rows.pool(found)).splitlines()[2:]
+    assert line == "| GAN, `r1=0.0` | cmnist 0.99, `steps1=10` | 0 | 0.600→0.400 | 0.300→0.200 |"

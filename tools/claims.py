@@ -129,14 +129,14 @@ def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str
 
 def table(pooled: Pooled, preset: str) -> str:
     """Claims that neither stage II was run for are listed below it."""
-    rows, not_run = [["Claim", "As published", "With our stage II"], ["---"] * 3], []
+    rows, not_run = [["Claim", "As published", "With our stage II, where it differs"], ["---"] * 3], []
     for claim in CLAIMS:
         theirs, ours = (judged(claim, pooled, preset, it) for it in ("published", "proregen"))
         cells = [": ".join(filter(None, found)) for found in (theirs, ours)]
         if theirs[0] == ours[0] == "not run":
             not_run.append(claim.text)
         else:
-            rows.append([claim.text, cells[0], "" if theirs == ours else cells[1]])
+            rows.append([claim.text, cells[0], "" if theirs[0] == ours[0] else cells[1]])
     lines = [f"| {' | '.join(row)} |" for row in rows]
     lines += ["", f"Not run: {'; '.join(not_run)}."] * bool(not_run)
     return "\n".join([*lines, "", summary(pooled, preset)])

@@ -21,8 +21,16 @@ from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, r
 
 ROOT = Path(__file__).resolve().parent.parent
 ROWS = ROOT / "docs/results.jsonl"
-PAGES = ROOT / "README.md", ROOT / "docs/results.md"
+PAGES = ROOT / "README.md", ROOT / "docs/method.md", ROOT / "docs/results.md"
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def seeds_of(rows: list[Scores]) -> set[int]:
+    return {row["settings"]["seed"] for row in rows}
+
+
+def set_of(e: Experiment) -> str:
+    return f"{e.dataset} {e.corr}" + ("" if e.preset == "small" else f" `{e.preset}`")
 
 
 def headline(pooled: Pooled) -> str:
@@ -62,9 +70,9 @@ def worst_seeds(pooled: Pooled) -> str:
         real = next(row for row in rows if row["features"] == "oracle")["minority"]["real"]
         lines.append(
             [
-                f"{e.dataset} {e.corr}" + ("" if e.preset == "small" else f" `{e.preset}`"),
+                set_of(e),
                 e.title,
-                str(len({row["settings"]["seed"] for row in rows})),
+                str(len(seeds_of(rows))),
                 worst(rows, "minority", "correctness"),
                 worst(second, "minority", "correctness"),
                 worst(rows, "minority", "coverage"),
@@ -106,6 +114,29 @@ def lead(ours: list[float], theirs: list[float]) -> str:
     return f"{' / '.join(cells)} (±{noise:.2f})"
 
 
+def departures(pooled: Pooled) -> str:
+    """Ours, and then ours with a setting changed, as means over the seeds that both have."""
+    lines = []
+    for e in sorted(pooled, key=lambda e: (e.model, e.changes, e)):
+        changes = e.changes.split(", ")
+        shorter = "".join(c for c in changes if c.startswith("steps1="))  # on both sides
+        taken_out = ", ".join(c for c in changes if c != shorter)
+        if e.method != "proregen" or not taken_out:
+            continue
+        sides = pooled.get(e._replace(changes=shorter), []), pooled[e]
+        if not (shared := seeds_of(sides[0]) & seeds_of(sides[1])):
+            continue
+        paired = [[row for row in rows if row["settings"]["seed"] in shared] for rows in sides]
+        cells = []
+        for score in "correctness", "coverage":
+            means = (statistics.mean(by_seed(rows, "minority", score, "oracle")) for rows in paired)
+            cells.append("{:.3f}→{:.3f}".format(*means))
+        name = f"{claims.FAMILIES[e.model]}, `{taken_out}`"
+        where = set_of(e) + (f", `{shorter}`" if shorter else "")
+        lines.append([name, where, ", ".join(map(str, sorted(shared))), *cells])
+    return report.table(["Change", "Set", "Seeds", "Correctness", "Coverage"], lines)
+
+
 def by_steps(pooled: Pooled) -> str:
     """What a longer stage I buys diffusion on Corrupted-CIFAR10."""
     usual, lines = Experiment("small", "ccifar", "0.99", "ddpm", "proregen"), []
@@ -141,16 +172,17 @@ def downstream(pooled: Pooled) -> str:
 
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
-    photos = {e: rows for e, rows in pooled.items() if e.dataset.startswith(("ccifar", "celeba"))}
-    ours = {e: rows for e, rows in pooled.items() if e.method == "proregen" and e not in photos}
+    usual = {e: rows for e, rows in pooled.items() if e.changes in ("", "fold=4")}  # for 64 pixels
+    photos = {e: rows for e, rows in usual.items() if e.dataset.startswith(("ccifar", "celeba"))}
+    ours = {e: rows for e, rows in usual.items() if e.method == "proregen" and e not in photos}
     tables = {
         "headline": headline(pooled),
-        "ours": worst_seeds({e: rows for e, rows in ours.items() if not e.changes}),
-        "photos": worst_seeds({e: rows for e, rows in photos.items() if "steps1" not in e.changes}),
+        "ours": worst_seeds({e: rows for e, rows in ours.items() if len(seeds_of(rows)) > 1}),
+        "photos": worst_seeds(photos),
         "rival": against_reweighting(pooled),
         "steps": by_steps(pooled),
         "inception": on_inception(pooled),
-        "departures": worst_seeds({e: rows for e, rows in ours.items() if e.changes}),
+        "departures": departures(pooled),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
         "downstream": downstream(pooled),
         "claims": f"{claims.RULE}\n\n{claims.table(pooled, 'small')}",
