@@ -116,7 +116,7 @@ def test_the_rival_is_the_better_re_weighting_in_each_score():
     soft["minority"]["coverage"] = 0.6
     pooled = rows.pool([row(0.9), hard, soft, row(0.8, corr=0.999)])
     (line,) = tables.against_reweighting(pooled).splitlines()[2:]
-    assert line == "| GAN | 495 | 0.90 / 0.85 (±0.12) | 0.45 / **0.60** (±0.12) |  |"
+    assert line == "| GAN | 495 | 0.90/0.85 ±0.12 | 0.45/**0.60** ±0.12 |  |"
     correctness, coverage = plots.by_count(pooled, "small").axes[1::3]
     assert list(correctness.containers[0].lines[0].get_ydata()) == [0.85]
     assert list(coverage.containers[0].lines[0].get_ydata()) == [0.6]

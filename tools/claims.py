@@ -19,7 +19,7 @@ from tools.rows import Experiment, Pooled, by_seed, in_the_grid, pool, read
 ONE_SEED = 0.12  # how far a single seed has been from the others
 CLOSE = 0.05  # a difference that "matches" or "costs little" allows
 COPIES = 0.1
-RULE = f"""Each claim compares two sides, as means over their seeds. The margin is Welch's 95%
+RULE = f"""Each claim compares two sides, as means over n seeds. The margin is Welch's 95%
 interval of their difference, or {ONE_SEED} where a side has one seed. A claim is **reproduced** if
 the whole interval agrees with it, **contradicted** if none of it does, and otherwise **within the
 noise**. "Matches" and "costs little" allow a loss of {CLOSE}. A side that wins on the minority with
@@ -123,13 +123,16 @@ def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str
     )
     if verdict == "reproduced" and max(values(claim.first, "memorisation"), default=0) > COPIES:
         verdict = "rests on copies"
-    seeds = " and ".join(str(len(side)) for side in (first, second) if side)
-    return verdict, f"{a:.3f} against {b:.3f}, ± {noise:.3f} (seeds: {seeds})"
+    seeds = ",".join(str(len(side)) for side in (first, second) if side)
+    return verdict, f"{a:.3f}/{b:.3f} ±{noise:.3f} (n={seeds})"
 
 
 def table(pooled: Pooled, preset: str) -> str:
     """Claims that neither stage II was run for are listed below it."""
-    rows, not_run = [["Claim", "As published", "With our stage II, where it differs"], ["---"] * 3], []
+    rows, not_run = (
+        [["Claim", "As published", "With our stage II, where it differs"], ["---"] * 3],
+        [],
+    )
     for claim in CLAIMS:
         theirs, ours = (judged(claim, pooled, preset, it) for it in ("published", "proregen"))
         cells = [": ".join(filter(None, found)) for found in (theirs, ours)]

@@ -22,6 +22,7 @@ from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, r
 ROOT = Path(__file__).resolve().parent.parent
 ROWS = ROOT / "docs/results.jsonl"
 PAGES = ROOT / "README.md", ROOT / "docs/method.md", ROOT / "docs/results.md"
+BOTH = "correctness", "coverage"
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -42,7 +43,7 @@ def headline(pooled: Pooled) -> str:
         "**Ours**": ("proregen", ""),
     }
     rows = []
-    for score in "correctness", "coverage":
+    for score in BOTH:
         for model, name in claims.FAMILIES.items():
             runs = (
                 pooled.get(Experiment("small", "cmnist", "0.99", model, *side), [])
@@ -54,20 +55,22 @@ def headline(pooled: Pooled) -> str:
     return report.table(["Minority samples", *columns], rows)
 
 
+def worst(rows: list[Scores], group: str, score: str) -> str:
+    pick = max if score == "memorisation" else min
+    values = by_seed(rows, group, score, "oracle")
+    return f"{pick(values):.3f}" if values else ""
+
+
+def real_images(rows: list[Scores]) -> str:
+    real = next(row for row in rows if row["features"] == "oracle")["minority"]["real"]
+    return "/".join(f"{real[score]:.2f}" for score in BOTH if real[score])
+
+
 def worst_seeds(pooled: Pooled) -> str:
     """Each experiment at its worst seed, in each score."""
-
-    def worst(rows: list[Scores], group: str, score: str) -> str:
-        values, pick = (
-            by_seed(rows, group, score, "oracle"),
-            max if score == "memorisation" else min,
-        )
-        return f"{pick(values):.3f}" if values else ""
-
     lines = []
     for e, rows in sorted(pooled.items()):
         second = [row | row["second_oracle"] for row in rows if "second_oracle" in row]
-        real = next(row for row in rows if row["features"] == "oracle")["minority"]["real"]
         lines.append(
             [
                 set_of(e),
@@ -79,7 +82,7 @@ def worst_seeds(pooled: Pooled) -> str:
                 worst(rows, "minority", "memorisation"),
                 worst(rows, "unseen", "correctness"),
                 worst(rows, "majority", "correctness"),
-                ", ".join(f"{real[k]:.2f}" for k in ("correctness", "coverage") if real[k]),
+                real_images(rows),
             ]
         )
     scores = ["Correct", "By a second oracle", "Coverage", "Copies", "Unseen", "Majority", "Real"]
@@ -87,6 +90,22 @@ def worst_seeds(pooled: Pooled) -> str:
     filled = [any(line[i] for line in lines) for i in range(len(header))]
     header, *lines = (list(compress(line, filled)) for line in (header, *lines))
     return report.table(header, lines) if lines else "Not run."
+
+
+def photos(pooled: Pooled) -> str:
+    """A line for each of our runs on photos, with its rivals beside it, each at its worst seed."""
+    lines = []
+    for e, ours in sorted(pooled.items()):
+        if e.method != "proregen" or not e.dataset.startswith(("ccifar", "celeba")):
+            continue
+        cells = []
+        for method in "naive", "reweight", "proregen":
+            rows = pooled.get(e._replace(method=method))
+            cells.append("/".join(worst(rows, "minority", score) for score in BOTH) if rows else "")
+        copies = worst(ours, "minority", "memorisation")
+        lines.append([set_of(e), claims.FAMILIES[e.model], *cells, real_images(ours), copies])
+    header = ["Set", "Family", "Naive", "Re-weighted", "Ours", "Real", "Our copies"]
+    return report.table(header, lines)
 
 
 def against_reweighting(pooled: Pooled) -> str:
@@ -111,7 +130,7 @@ def lead(ours: list[float], theirs: list[float]) -> str:
     """Both means and their margin. One that is ahead by more than that is bold."""
     a, b, noise = statistics.mean(ours), statistics.mean(theirs), claims.margin(ours, theirs)
     cells = (f"**{x:.2f}**" if x - y > noise else f"{x:.2f}" for x, y in ((a, b), (b, a)))
-    return f"{' / '.join(cells)} (±{noise:.2f})"
+    return f"{'/'.join(cells)} ±{noise:.2f}"
 
 
 def departures(pooled: Pooled) -> str:
@@ -128,7 +147,7 @@ def departures(pooled: Pooled) -> str:
             continue
         paired = [[row for row in rows if row["settings"]["seed"] in shared] for rows in sides]
         cells = []
-        for score in "correctness", "coverage":
+        for score in BOTH:
             means = (statistics.mean(by_seed(rows, "minority", score, "oracle")) for rows in paired)
             cells.append("{:.3f}→{:.3f}".format(*means))
         name = f"{claims.FAMILIES[e.model]}, `{taken_out}`"
@@ -143,7 +162,7 @@ def by_steps(pooled: Pooled) -> str:
     for changes in "steps1=1000", "steps1=4000", "":
         if rows := pooled.get(usual._replace(changes=changes)):
             steps, minutes = rows[0]["settings"]["steps1"], rows[0]["seconds"] / 60
-            scores = product(("majority", "minority"), ("correctness", "coverage"))
+            scores = product(("majority", "minority"), BOTH)
             cells = (report.cell(rows, group, score, "oracle") for group, score in scores)
             lines.append([f"{steps:,}", f"{minutes:.0f}", *cells])
     header = ["Steps of stage I", "Minutes", "Majority: correct", "Coverage"]
@@ -173,12 +192,11 @@ def downstream(pooled: Pooled) -> str:
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
     usual = {e: rows for e, rows in pooled.items() if e.changes in ("", "fold=4")}  # for 64 pixels
-    photos = {e: rows for e, rows in usual.items() if e.dataset.startswith(("ccifar", "celeba"))}
-    ours = {e: rows for e, rows in usual.items() if e.method == "proregen" and e not in photos}
+    ours = {e: rows for e, rows in usual.items() if (e.method, e.dataset) == ("proregen", "cmnist")}
     tables = {
         "headline": headline(pooled),
         "ours": worst_seeds({e: rows for e, rows in ours.items() if len(seeds_of(rows)) > 1}),
-        "photos": worst_seeds(photos),
+        "photos": photos(usual),
         "rival": against_reweighting(pooled),
         "steps": by_steps(pooled),
         "inception": on_inception(pooled),
@@ -221,7 +239,7 @@ def main(argv: list[str] | None = None) -> None:
         write_whole(page, written(page.read_text("utf-8"), pooled).encode())
     if args.figures:
         report.draw_by_count(pooled, "small", ROWS.parent)
-        for dataset in report.FIGURES:
+        for dataset in "cmnist", "mnistcorr":  # the photos have one strength each, and so a table
             report.draw(pooled, "small", dataset, ROWS.parent)
 
 
