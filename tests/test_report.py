@@ -133,3 +133,10 @@ def test_a_departure_on_a_shorter_stage_one_is_compared_with_one_as_short():
     found = [row(0.9), row(0.6, steps1=10), row(0.4, steps1=10, r1=0.0)]
     (line,) = tables.departures(rows.pool(found)).splitlines()[2:]
     assert line == "| GAN, `r1=0.0` | cmnist 0.99, `steps1=10` | 0 | 0.600→0.400 | 0.300→0.200 |"
+
+
+def test_photos_have_each_method_in_its_column_at_its_worst_seed():
+    found = [row(0.9), row(0.8, seed=1), row(0.2, method="naive")]
+    pooled = {e._replace(dataset="ccifar"): runs for e, runs in rows.pool(found).items()}
+    (line,) = tables.photos(pooled).splitlines()[2:]
+    assert line.startswith("| ccifar 0.99 | GAN | 0.200/0.100 |  | 0.800/0.400 |")
