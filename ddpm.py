@@ -49,7 +49,6 @@ class Settings(metrics.RunSettings):
     per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
     lr_res: II[float] = 4e-3
     weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
-    root: II[bool] = True  # a departure: stage II minimises the root of each image's Eq. 8
     sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
     extrapolate: Sampling[bool] = True  # a departure: without it, so few steps lose fine detail
     guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free, towards x1. 1 is none
@@ -299,7 +298,7 @@ def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
 def denoising_loss(
     predict: Callable[..., Tensor], x: Split, s: Settings, middle: float = -0.4, floor: float = 0.05
 ) -> Tensor:
-    """Eq. 8 for each image, (B,). A lower `middle` and `floor` favour the finer levels."""
+    """Eq. 8. A lower `middle` and `floor` favour the finer levels."""
     y = data.to_float(x.images)
     keep = torch.rand(len(y), 1, device=y.device) >= 0.1  # ours: guidance needs some without x1
     u = torch.rand(len(y), device=y.device)
@@ -313,7 +312,7 @@ def denoising_loss(
         error = (predict(y_t, t, x, keep) - target).square()  # Eq. 8
     # An error in y is `noise` times that in v. Weighing it as v's keeps detail in play.
     weight = 1 / noise.square().clamp(min=floor) if s.predict == "y" else 1
-    return (weight * error).mean((1, 2, 3))
+    return (weight * error).mean()
 
 
 # ------------------------------------------------------------------------------------------------
@@ -390,7 +389,7 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
 
     @run.compiled  # one graph on a GPU
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        loss = denoising_loss(mjr.predict, x, s).mean()
+        loss = denoising_loss(mjr.predict, x, s)
         descend(optimiser, loss, lr)
         return {"loss": loss}
 
@@ -409,8 +408,7 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
         # Ours: x2 lies in colour and grain more than in shape, which stage I knows already.
-        errors = denoising_loss(model.predict, x, s, middle=-1.0, floor=0.01)
-        loss = (errors.sqrt() if s.root else errors).mean()  # a dark x2's small errors count too
+        loss = denoising_loss(model.predict, x, s, middle=-1.0, floor=0.01)
         descend(optimiser, loss, lr)
         return {"loss": loss}
 

@@ -83,7 +83,7 @@ commands() {
         vae) echo "2 $ours --spread 1 $on_ours" ;;
         gan) for flag in "--r1 0" --no-relativistic "--spread 1"; do echo "2 $ours $flag $on_ours"; done ;;
         ddpm)
-          for flag in --no-inject --no-root --no-extrapolate "--guidance 1"; do
+          for flag in --no-inject --no-extrapolate "--guidance 1"; do
             echo "2 $ours $flag $on_ours"
           done
           for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;

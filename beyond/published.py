@@ -230,7 +230,6 @@ def preset(model: str, name: str, dataset: str) -> Any:
             predict="epsilon",
             favour_middle=False,
             weight_decay=0.0,
-            root=False,
             guidance=1.0,
             lr_res=s.lr,
             batch2=32,

@@ -48,7 +48,7 @@ def test_the_loss_vanishes_only_for_the_target_that_the_settings_name(predict):
     batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
     for output in TARGETS:
         perfect = exact_network(output, [1.0, 1.0], 0)
-        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict)).mean()
+        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict))
         assert loss < 1e-6 if output == predict else loss > 0.3
 
 
@@ -104,14 +104,6 @@ def test_the_adapters_do_not_give_a_hidden_x1_away(digits):
     y_t, t = torch.randn(1, 3, 28, 28).expand(2, -1, -1, -1), torch.tensor([300])
     assert torch.allclose(*model.predict(y_t, t, x, keep=0), atol=1e-4)
     assert not torch.allclose(*model.predict(y_t, t, x), atol=0.1)
-
-
-@pytest.mark.parametrize("root, expected", [(True, 2), (False, 5)])
-def test_stage_two_takes_the_root_of_each_images_loss(digits, monkeypatch, root, expected):
-    errors = torch.tensor([1.0, 9.0], requires_grad=True)
-    monkeypatch.setattr(ddpm, "denoising_loss", lambda *_, **__: errors)
-    (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, replace(DEMO, root=root))
-    assert [row["loss"].item() for row in run.losses] == [5, expected]
 
 
 @pytest.mark.parametrize("inject", [True, False])

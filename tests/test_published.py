@@ -51,7 +51,7 @@ def test_the_second_u_net_reads_the_first_ones_features(digits, inject):
         torch.nn.init.normal_(weight, std=0.1)
     ddpm.denoising_loss(
         model.predict, data.Split(**vars(x), images=digits.train.images[:2]), s
-    ).mean().backward()
+    ).backward()
     down, up = (net[0].conv1.weight.grad.any() for net in (model.mjr.net.down, model.mjr.net.up))
     assert down == inject and not up
 
