@@ -110,6 +110,14 @@ def test_the_figure_by_count_puts_each_run_at_its_number_of_images():
     assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "Ours"]
 
 
+@pytest.mark.parametrize("correctness, marks", [(1.0, ["98%\ncopies"]), (0.6, [])])
+def test_a_point_that_rests_on_copies_says_so(correctness, marks):
+    hard, soft = row(correctness, method="reweight"), row(0.7, method="reweight", evenness=0.5)
+    hard["minority"]["memorisation"] = 0.98
+    figure = plots.by_count(rows.pool([row(0.9), hard, soft]), "small")
+    assert [text.get_text() for text in figure.axes[1].texts] == marks
+
+
 def test_the_rival_is_the_better_re_weighting_in_each_score():
     hard, soft = row(0.85, method="reweight"), row(0.7, method="reweight")
     soft["settings"] = soft["settings"] | {"evenness": 0.5}

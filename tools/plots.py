@@ -6,10 +6,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tools.claims import FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
+from tools.claims import COPIES, FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
 from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
 # The paper's colours, and orange for its own stage II.
@@ -51,6 +52,21 @@ def curves(
     return figure
 
 
+def mark_copies(ax: Axes, pooled: Pooled, preset: str, model: str) -> None:
+    """A copy of a training image is always correct, so a point that rests on them says so."""
+    for sides, (corr, count) in product(LINES.values(), STRENGTHS.items()):
+        where = Experiment(preset, "cmnist", corr, model, "")
+        drawn = best_of(sides, pooled, where, "minority", "correctness")
+        for side in sides:
+            share = max(best_of([side], pooled, where, "minority", "memorisation"), default=0)
+            if (
+                share > COPIES
+                and best_of([side], pooled, where, "minority", "correctness") == drawn
+            ):
+                point = count, mean_and_spread(drawn)[0] + 0.04
+                ax.text(*point, f"{share:.0%}\ncopies", ha="center", size=7, c=COLOURS[side[0]])
+
+
 def by_count(pooled: Pooled, preset: str) -> Figure:
     """On Colored-MNIST, a column for each family. Dotted lines are the pairs with no image."""
     figure = Figure(figsize=(11, 5.5), layout="constrained")
@@ -68,12 +84,13 @@ def by_count(pooled: Pooled, preset: str) -> Figure:
                     colour = COLOURS[sides[0][0]]
                     drawn = ax.errorbar(*zip(*points, strict=True), color=colour, **style)
                     legend.setdefault(name, drawn)
-            ax.set(xscale="log", xlim=(14, 3500), ylim=(0, 1.03))
+            ax.set(xscale="log", xlim=(14, 3500), ylim=(0, 1.17))
             ax.set_xticks(list(STRENGTHS.values()), list(map(str, STRENGTHS.values())))
             ax.minorticks_off()
         row[0].set_ylabel(f"Minority {score}")
-    for title, ax in zip(FAMILIES.values(), rows[0], strict=True):
+    for (model, title), ax in zip(FAMILIES.items(), rows[0], strict=True):
         ax.set_title(title)
+        mark_copies(ax, pooled, preset, model)
     names = [name for name in LINES if name in legend]
     figure.legend(
         [legend[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False
