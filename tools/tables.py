@@ -130,7 +130,7 @@ def lead(ours: list[float], theirs: list[float]) -> str:
     """Both means and their margin. One that is ahead by more than that is bold."""
     a, b, noise = statistics.mean(ours), statistics.mean(theirs), claims.margin(ours, theirs)
     cells = (f"**{x:.2f}**" if x - y > noise else f"{x:.2f}" for x, y in ((a, b), (b, a)))
-    return f"{'/'.join(cells)} ±{noise:.2g}"
+    return f"{'/'.join(cells)} ±{noise:#.2g}"
 
 
 def departures(pooled: Pooled) -> str:
