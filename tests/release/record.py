@@ -1,9 +1,9 @@
 """Tiny runs that a release's own code trained and sampled, for tests/test_old_runs.py.
 
-    git worktree add ../release 7c4fdf7
-    PYTHONPATH=../release python tests/release/record.py tests/release/format2.tar.xz
+    git worktree add ../release ef05259
+    PYTHONPATH=../release python tests/release/record.py tests/release/format3.tar.xz
 
-format1.tar.xz came from this file as it stands in that commit.
+Each earlier archive came from this file as it stands in the commit that added the archive.
 """
 
 import contextlib
@@ -18,8 +18,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from PIL import Image
-from records import notebook
-from scoring import oracle
 
 import baselines
 import data
@@ -27,7 +25,8 @@ import ddpm
 import gan
 import metrics
 import vae
-from beyond import edit
+from beyond import edit, published
+from support import notebook, runs, settings
 from tools import export
 
 SHORT = "--preset demo --steps2 4 --samples 24 --device cpu --set save_every=2"
@@ -36,27 +35,35 @@ VAE = f"{SHORT} steps1=4 latent=4 width=2"
 DDPM = f"{SHORT} steps1=4 batch1=4 width=8 fold=4 sample_steps=3"
 EDIT = f"{SHORT} width=2 width_d=2"
 PHOTOS = "--dataset photos --attributes kind ground"
+THEIRS = "--head-blocks 1 --model gan"
 RUNS = {  # the script, its flags, and the step at which it is stopped
     "gan": (gan, GAN, None),
-    "gan-zigzags": (gan, f"{GAN} --dataset mnistcorr --head-blocks 1", None),
-    "gan-photos": (gan, f"{GAN} head=10 {PHOTOS} --head-blocks 1", None),
-    "gan-plus": (gan, f"{GAN} --variant plus", None),
-    "gan-single-stage": (gan, f"{GAN} --single-stage --head-blocks 1", None),
-    "vae": (vae, f"{VAE} hidden=8", None),
-    "ddpm": (ddpm, DDPM, None),
-    "ddpm-no-inject": (ddpm, f"{DDPM} predict=epsilon --no-inject --dataset mnistcorr", None),
-    "ddpm-plus": (ddpm, f"{DDPM} --variant plus", None),
+    "gan-zigzags": (gan, f"{GAN} --dataset mnistcorr --lr-res 0.1", None),
+    "gan-photos": (gan, f"{GAN} {PHOTOS} --lr-res 0.1", None),
+    "gan-swapped": (gan, f"{GAN} --swap", None),
+    "vae": (vae, f"{VAE} hidden=8 --lr-res 1", None),
+    "ddpm": (ddpm, f"{DDPM} --lr-res 1", None),
+    "ddpm-photos": (ddpm, f"{DDPM} {PHOTOS} --lr-res 1", None),
+    "ddpm-epsilon": (ddpm, f"{DDPM} predict=epsilon --lr-res 1", None),
+    "ddpm-v": (ddpm, f"{DDPM} predict=v --lr-res 1 --dataset mnistcorr", None),
+    "published-gan": (published, f"{GAN} {THEIRS} --lr-res 0.05", None),
+    "published-gan-general": (published, f"{GAN} {THEIRS} --no-additive", None),
+    "published-gan-single-stage": (published, f"{GAN} {THEIRS} --single-stage", None),
+    "published-vae": (published, f"{VAE} hidden=8 --model vae --lr-res 1", None),
+    "published-ddpm": (published, f"{DDPM} --model ddpm --guidance 2 --lr-res 1", None),
     "naive-ddpm": (baselines, f"{DDPM} --method naive --model ddpm", None),
-    "reweight-vae": (baselines, f"{VAE} hidden=8 --method reweight --model vae", None),
     "chvae": (baselines, f"{VAE} --method chvae", None),
-    "causalgan": (baselines, f"{GAN} --method causalgan --dataset mnistcorr", None),
     "edit": (edit, EDIT, None),
     "edit-photos": (edit, f"{EDIT} {PHOTOS}", None),
-    "gan-in-stage-1": (gan, f"{GAN} --head-blocks 1", 2),
-    "ddpm-in-stage-2": (ddpm, DDPM, 6),
-    "naive-gan-stopped": (baselines, f"{GAN} --method naive", 6),
-    "edit-stopped": (edit, EDIT, 2),
+    "gan-in-stage-2": (gan, GAN, 6),
+    "ddpm-photos-in-stage-1": (ddpm, f"{DDPM} {PHOTOS}", 2),
+    "published-gan-in-stage-2": (published, f"{GAN} {THEIRS}", 6),
+    "published-single-stopped": (published, f"{GAN} {THEIRS} --single-stage", 6),
 }
+
+
+def main_of(script):
+    return getattr(script, "SCRIPT", script).main
 
 
 def write_photos():
@@ -98,9 +105,9 @@ def train(script, argv, stop_at):
         patch.object(notebook, "save_checkpoint", save_and_stop),
         contextlib.suppress(KeyboardInterrupt),
     ):
-        script.main(argv)
+        main_of(script)(argv)
     if not stop_at:
-        script.main(argv)
+        main_of(script)(argv)
 
 
 def write_runs():
@@ -112,15 +119,17 @@ def write_runs():
         train(script, sys.argv[1:], stop_at)
         Path(run, "grid.png").unlink(missing_ok=True)  # to save room
         if not stop_at:
-            script.main(["--sample", run, "--samples", "4", "--out", f"expected/{name}"])
+            flags_of_edits = ["--anyway"] * (script is edit)
+            asked = ["--samples", "4", "--out", f"expected/{name}", *flags_of_edits]
+            main_of(script)(["--sample", run, *asked])
             samples = np.load(f"{run}/samples.npz")
             np.savez_compressed(f"{run}/samples.npz", **{k: v[:24] for k, v in samples.items()})
             Path(run, "training-edits.npz").unlink(missing_ok=True)
         listing.append({"script": script.__name__, "flags": flags, "run": run})
     export.main(["runs/gan", "--out", "runs/exported"])
-    gan.main(["--sample", "runs/exported", "--samples", "4", "--out", "expected/exported"])
+    gan.SCRIPT.main(["--sample", "runs/exported", "--samples", "4", "--out", "expected/exported"])
     Path("runs.json").write_text(json.dumps(listing, indent=1))
-    dataset = metrics.dataset_of(Path(), metrics.load_results(Path("runs/gan-photos")), Path())
+    dataset = metrics.dataset_of(Path(), runs.load_results(Path("runs/gan-photos")), Path())
     data.save_npz(Path("expected/photos-train.npz"), dataset.train)
 
 
@@ -129,9 +138,16 @@ def anonymous(member):
     return member
 
 
+class Unresolved(type(Path())):
+    """A path that stays relative, so that a folder's run can be unpacked anywhere."""
+
+    def resolve(self):
+        return self
+
+
 def main(out):
-    oracle.oracle_steps = lambda dataset: 20
-    data.parse_dataset = str  # a relative path, so that a folder's run can be unpacked anywhere
+    metrics.oracle_steps = lambda dataset: 20
+    settings.Path = Unresolved
     with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as cache:
         os.environ["PROREGEN_DATA"] = cache
         os.chdir(work)
