@@ -23,7 +23,7 @@ from torch.optim import AdamW
 import data
 import metrics
 from data import Labels, Layout, Split
-from metrics import II, Count, Guidance, Levels, Sampling, Weight
+from metrics import II, Count, Guidance, Levels, Real, Sampling, Weight
 
 # ------------------------------------------------------------------------------------------------
 # Settings
@@ -40,7 +40,10 @@ class Settings(metrics.RunSettings):
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
     fold: Literal[1, 2, 4] = 2  # so many pixels a side become one, with their colours as channels
     predict: Literal["y", "v", "epsilon"] = "y"  # a departure: Eq. 8's ε needs far more steps
-    favour_middle: bool = True  # a departure: train most at the noise levels that settle shapes
+    favour_middle: bool = True  # a departure: t is logit-normal, so middle levels are trained most
+    t_mean: Real = -0.4  # of that logit. A lower mean favours the finer levels
+    t_std: float = 1.2
+    floor: float = 0.05  # the loss stops gaining weight once the noise's variance is below this
     steps1: Count = 8000
     batch1: int = 32
     lr: float = 2e-3
@@ -91,6 +94,25 @@ def fit_m(majority: Labels, layout: Layout) -> Tensor:
 def residual(m: Tensor, x: Labels) -> Tensor:
     """γ = x2 - m(x1): zero on the majority; elsewhere +1 at the x2 asked for, -1 at the usual."""
     return one_hot(x.x2, m.shape[1]) - m[x.x1]  # (B, n2)
+
+
+# ------------------------------------------------------------------------------------------------
+# The noise levels (Eq. 7)
+
+
+def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 7's √ᾱ_t and √(1 - ᾱ_t), each (B, 1, 1, 1), with the linear β of Ho et al. (2020)."""
+    beta = torch.linspace(1e-4, 0.02, T, device=t.device)
+    alpha_bar = (1 - beta).cumprod(0)[t].view(-1, 1, 1, 1)
+    return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+
+
+def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
+    """The y that a network's output stands for: Eq. 7, solved for y."""
+    if s.predict == "y":
+        return out
+    signal, noise = signal_and_noise(t)
+    return signal * y_t - noise * out if s.predict == "v" else (y_t - noise * out) / signal
 
 
 # ------------------------------------------------------------------------------------------------
@@ -181,8 +203,8 @@ class Backbone(nn.Module):
         self.layout, self.s, self.c, self.net = layout, s, c, UNet(layout, s, n_c)
 
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
-        """Where keep is 0 the labels are hidden, which guidance needs."""
-        return self.net(y_t, t, self.c(x) * keep)
+        """A guess at y. Where keep is 0 the labels are hidden, which guidance needs."""
+        return clean_image(self.net(y_t, t, self.c(x) * keep), y_t, t, self.s)
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
@@ -276,9 +298,9 @@ class ProReGen(nn.Module):
         c = torch.cat([new, old * keep, ends], dim=1)  # `old` would give a hidden x1 away
         pairs = zip(adapters.children(), self.mjr.net.blocks(), strict=True)
         blocks = [partial(adapter, block, c) for adapter, block in pairs]
-        out = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks)
-        out = out + tint(out, old, new)
-        return out + grain(out, y_t, t, c)
+        y = clean_image(self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks), y_t, t, self.s)
+        y = y + tint(y, old, new)
+        return y + grain(y, y_t, t, c)
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
@@ -288,43 +310,28 @@ class ProReGen(nn.Module):
 # The loss, which both stages use
 
 
-def signal_and_noise(t: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 7's √ᾱ_t and √(1 - ᾱ_t), each (B, 1, 1, 1), with the linear β of Ho et al. (2020)."""
-    beta = torch.linspace(1e-4, 0.02, T, device=t.device)
-    alpha_bar = (1 - beta).cumprod(0)[t].view(-1, 1, 1, 1)
-    return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
-
-
-def denoising_loss(
-    predict: Callable[..., Tensor], x: Split, s: Settings, middle: float = -0.4, floor: float = 0.05
-) -> Tensor:
-    """Eq. 8. A lower `middle` and `floor` favour the finer levels."""
+def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Tensor:
+    """Eq. 8, at a random noise level for each image."""
     y = data.to_float(x.images)
     keep = torch.rand(len(y), 1, device=y.device) >= 0.1  # ours: guidance needs some without x1
     u = torch.rand(len(y), device=y.device)
     if s.favour_middle:
-        u = (1.2 * torch.randn_like(u) + middle).sigmoid()
+        u = (s.t_std * torch.randn_like(u) + s.t_mean).sigmoid()
     t = (T * u).long().clamp(max=T - 1)
     (signal, noise), epsilon = signal_and_noise(t), torch.randn_like(y)
     y_t = signal * y + noise * epsilon  # Eq. 7
-    target = {"y": y, "v": signal * epsilon - noise * y, "epsilon": epsilon}[s.predict]
     with metrics.half_precision(y.device):
-        error = (predict(y_t, t, x, keep) - target).square()  # Eq. 8
-    # An error in y is `noise` times that in v. Weighing it as v's keeps detail in play.
-    weight = 1 / noise.square().clamp(min=floor) if s.predict == "y" else 1
+        error = (predict(y_t, t, x, keep) - y).square()
+    weight = {
+        "epsilon": (signal / noise).square(),  # this makes it the error in ε, which is Eq. 8
+        "v": 1 / noise.square(),
+        "y": 1 / noise.square().clamp(min=s.floor),  # v's weight keeps fine detail in play
+    }[s.predict]
     return (weight * error).mean()
 
 
 # ------------------------------------------------------------------------------------------------
 # Sampling
-
-
-def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
-    """The y that a network's output stands for: Eq. 7, solved for y."""
-    signal, noise = signal_and_noise(t)
-    if s.predict == "epsilon":  # which magnifies its errors 150 times at the top level
-        return ((y_t - noise * out) / signal).clamp(-1, 1)
-    return signal * y_t - noise * out if s.predict == "v" else out
 
 
 def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Settings) -> Tensor:
@@ -335,10 +342,11 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
 
     def denoise(y_t: Tensor, level: int) -> Tensor:
         with metrics.half_precision(y_t.device):
-            out = net(y_t, at(level), x)
+            y = net(y_t, at(level), x)
             if s.guidance != 1 and level >= FINE:  # go further the way that the labels move it
-                out = torch.lerp(net(y_t, at(level), x, keep=0), out, s.guidance)
-        return clean_image(out, y_t, at(level), s)
+                y = torch.lerp(net(y_t, at(level), x, keep=0), y, s.guidance)
+        # At the top level, an error in ε is 150 times as large in y.
+        return y.clamp(-1, 1) if s.predict == "epsilon" else y
 
     n = s.sample_steps  # ours: they grow shorter towards level 0
     levels = [max((T - 1) * i**2 // n**2, i - 1) for i in range(n, 0, -1)]
@@ -404,11 +412,12 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
     parts = model.res.named_children()
     groups = [{"params": part.parameters(), "pace": paces.get(name, 1)} for name, part in parts]
     optimiser = adam(groups, s.weight_decay)
+    # Ours: x2 lies in colour and grain more than in shape, so stage II trains at finer levels.
+    finer = replace(s, t_mean=-1.0, floor=min(s.floor, 0.01))
 
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        # Ours: x2 lies in colour and grain more than in shape, which stage I knows already.
-        loss = denoising_loss(model.predict, x, s, middle=-1.0, floor=0.01)
+        loss = denoising_loss(model.predict, x, finer)
         descend(optimiser, loss, lr)
         return {"loss": loss}
 

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -56,6 +57,7 @@ class Settings(metrics.RunSettings):
     m_error: II[Share] = 0.0  # Table 12's ablation: this share of γ is wrong in training
     head_blocks: II[Literal[1, 2]] = 2  # Table 14's: with 1, the heads see only patches
     additive: II[bool] = True  # appendix F's: G_res adds to the backbone's image
+    frozen_discriminator: II[bool] = True  # our ablation: without it, D_res never asks D_mjr
 
 
 DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, batch2=8, spread=0.7)
@@ -321,6 +323,7 @@ def misread(x: Labels, share: float, n1: int) -> Labels:
 # Training
 
 Draw = Callable[[int], Split]  # a batch of so many images
+Losses = dict[str, Tensor]  # for the log
 
 
 def adam(net: nn.Module) -> Adam:
@@ -340,21 +343,22 @@ def falling(i: int, steps: int) -> float:
     return min(1.0, 2 * (1 - i / steps))
 
 
+def backbone_step(mjr: Backbone, opt_g: Adam, opt_d: Adam, x: Split, decay: float) -> Losses:
+    """One step of D, and then one of G."""
+    y, c = data.to_float(x.images), mjr.c(x)
+    y_hat = mjr.G(mjr.z(x), c)
+    loss_d = discriminator_loss(mjr.D(y, c), mjr.D(y_hat.detach(), c))
+    descend(opt_d, loss_d, mjr.s.lr_d * decay)
+    loss_g = generator_loss(mjr.D(y_hat, c))
+    descend(opt_g, loss_g, mjr.s.lr_g * decay)
+    mjr.update_average(mjr.s.ema)
+    return {"loss_g": loss_g, "loss_d": loss_d}
+
+
 def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
     """Stage I: an ordinary conditional GAN. The baselines call this too."""
     opt_g, opt_d = adam(mjr.G), adam(mjr.D)
-
-    @run.compiled  # one graph on a GPU
-    def step(x: Split, decay: float) -> dict[str, Tensor]:
-        y, c = data.to_float(x.images), mjr.c(x)
-        y_hat = mjr.G(mjr.z(x), c)
-        loss_d = discriminator_loss(mjr.D(y, c), mjr.D(y_hat.detach(), c))
-        descend(opt_d, loss_d, s.lr_d * decay)
-        loss_g = generator_loss(mjr.D(y_hat, c))
-        descend(opt_g, loss_g, s.lr_g * decay)
-        mjr.update_average(s.ema)
-        return {"loss_g": loss_g, "loss_d": loss_d}
-
+    step = run.compiled(partial(backbone_step, mjr, opt_g, opt_d))  # one graph on a GPU
     for i in run.steps("I", steps, opt_g, opt_d):  # as range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), falling(i, steps)))
 
@@ -365,11 +369,14 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
     opt_g, opt_d = adam(res.G), adam(res.D)
 
     @run.compiled
-    def step(x: Split, decay: float, with_r1: bool) -> dict[str, Tensor]:
+    def step(x: Split, decay: float, with_r1: bool) -> Losses:
         gamma = residual(model.m, misread(x, s.m_error, model.layout.n1))
 
+        def D_mjr(y_mjr: Tensor) -> Tensor | int:
+            return mjr.D(y_mjr, mjr.c(x)) if s.frozen_discriminator else 0
+
         def D(y: Tensor) -> Tensor:  # Eq. 5
-            return res.D(y, gamma, x, lambda y_mjr: mjr.D(y_mjr, mjr.c(x)))
+            return res.D(y, gamma, x, D_mjr)
 
         y = data.to_float(x.images).requires_grad_(with_r1)
         y_hat = res.G(mjr.sample(x), gamma, x)  # Eq. 6. Departure: after G_mjr's last activation

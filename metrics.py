@@ -34,6 +34,7 @@ from support.devices import half_precision as half_precision  # "as" marks what 
 from support.errors import InputError, own_command
 from support.errors import exit_on_error as exit_on_error
 from support.flags import Count as Count
+from support.flags import Real as Real
 from support.flags import Share as Share
 from support.flags import Weight as Weight
 from support.inception import inception_features, load_inception
@@ -50,7 +51,7 @@ from support.show import MIN_JUDGED, Scores
 # The oracle: the classifier that says what an image shows. No model ever learns from it.
 
 DIGIT_SIZE = 28  # anything larger is taken for photos, which need a deeper oracle for longer
-ORACLE_VERSION = 1  # part of the cache's name: raise it when the network or its training changes
+ORACLE_VERSION = 2  # part of the cache's name: raise it when the network or its training changes
 
 
 class Oracle(nn.Module):
@@ -60,8 +61,10 @@ class Oracle(nn.Module):
         super().__init__()
         layers: list[nn.Module] = []
         convs = [(32, 5, 2), (64, 3, 2), (128, 3, 2)]  # channels, kernel and stride: to 4 × 4
-        if layout.size > DIGIT_SIZE:  # at 32 pixels the first keeps them all, to tell noises apart
-            convs = [(32, 3, layout.size // 32), (64, 3, 2), (64, 3, 1), (128, 3, 2), (128, 3, 2)]
+        if layout.size > DIGIT_SIZE:
+            stride = layout.size // 32  # at 32 pixels it keeps them all, to tell noises apart
+            first = (32, max(3, 2 * stride - 1), stride)  # a narrower kernel would skip pixels
+            convs = [first, (64, 3, 2), (64, 3, 1), (128, 3, 2), (128, 3, 2)]
         c_in = layout.channels
         for c_out, kernel, stride in convs:
             conv = nn.Conv2d(c_in, c_out, kernel, stride, padding=kernel // 2, bias=False)

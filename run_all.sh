@@ -4,10 +4,12 @@
 # bash run_all.sh check   is this machine ready for the grid, and how long will it take?
 # bash run_all.sh         check, then run the grid; a rerun skips finished runs and resumes the rest
 # bash run_all.sh list    print its commands, one a line. `list 1` and `list 2` print one wave each.
+# bash run_all.sh missing print only those that have no row in docs/results.jsonl, in order of need
 #
 # These narrow the grid:  DATASET="cmnist ccifar"  FAMILY=gan  SEEDS="0 1"  PRESET=small
-# JOBS=4 runs four at once. PYTHON names the python that makes .venv, and OWN_PYTHON one that has
-# the packages already, in which case nothing is installed. Written for bash 3.2 and BSD tools too.
+# JOBS=4 runs four at once; the default follows the cores and the card's memory. PYTHON names the
+# python that makes .venv, and OWN_PYTHON one that has the packages already, in which case nothing
+# is installed. Written for bash 3.2 and BSD tools too.
 set -euo pipefail
 cd "$(dirname "$0")"
 python=.venv/bin/python
@@ -42,6 +44,8 @@ our_own() {
   done
   row ccifar    ddpm   0.99                     shorter
   for family in gan ddpm; do row celeba $family natural uneven; done
+  row cmnist    gan    0.99                     frozen
+  row celeba    gan    0.99                     frozen
   row cmnist    gan    0.995                    downstream
   row cmnist    edit   0.995                    edit
   row mnistcorr edit   0.99                     edit
@@ -61,19 +65,20 @@ commands() {
   local on_ours="--stage1 \"\$($ours --where)\"" of_ours="2 run=\$($ours --where); test -f \$run"
   case $name in
     ours) echo "1 $ours" ;;
-    published) # its diffusion predicts ε, and so needs a stage I of its own
-      [[ $family == ddpm ]] && echo "1 $published" || echo "2 $published $on_ours" ;;
+    published) echo "2 $published $on_ours$(then_on_inception "$published $on_ours")" ;;
     naive | reweight) echo "1 $baseline $name --model $family $flags" ;;
     softer) echo "1 $baseline reweight --model $family $flags --evenness 0.5" ;;
     causalgan) echo "1 $baseline $name $flags" ;;
     chvae) # before its fine-tuning, and after it
       echo "1 $baseline $name $flags --steps2 0"
       echo "2 $baseline $name $flags --stage1 \"\$($baseline $name $flags --steps2 0 --where)\"" ;;
-    single-stage) echo "1 $published --single-stage" ;;
+    single-stage)
+      echo "1 $published --single-stage"
+      [[ $preset == paper ]] || echo "2 $(on_inception "$published --single-stage")" ;;
     heads)
       for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
         echo "2 $ours $flag $on_ours"
-        echo "2 $published $flag $on_ours"
+        echo "2 $published $flag $on_ours$(then_on_inception "$published $flag $on_ours")"
       done ;;
     swap)
       echo "1 $ours --swap"
@@ -88,17 +93,28 @@ commands() {
           done
           for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
       esac ;;
+    frozen) echo "2 $ours --no-frozen-discriminator $on_ours" ;;
     uneven) echo "2 $ours --per-pair 0 $on_ours" ;;
     shorter)
       for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done
       commands departures "${@:2}" " --steps1 4000" ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
-    fid) # the paper preset has it already
-      [[ $preset == paper ]] ||
-        echo "$of_ours/results-inception.json || $python metrics.py \$run --features inception" ;;
+    fid) [[ $preset == paper ]] || echo "2 $(on_inception "$ours")" ;;
     rejudge) echo "$of_ours/second-oracle.json || $python -m tools.rejudge \$run" ;;
     downstream) echo "$of_ours/downstream.json || $python -m tools.downstream \$run" ;;
   esac
+}
+
+# Tables 1, 12 and 14 are on Inception's features, which the paper preset has already.
+on_inception() {
+  echo "run=\$($1 --where); test -f \$run/results-inception.json ||" \
+    "$quoted_python metrics.py \$run --features inception"
+}
+
+# No wave comes after the second, so one of its runs is scored on the line that trains it.
+then_on_inception() {
+  [[ $preset == paper || "$dataset $family $corr" != "cmnist gan 0.95" ]] ||
+    echo " && { $(on_inception "$1"); }"
 }
 
 row() {
@@ -164,13 +180,13 @@ read_choices() {
   choose datasets DATASET "cmnist mnistcorr ccifar celeba" "cmnist|mnistcorr|ccifar|celeba"
   choose families FAMILY "vae gan ddpm edit" "vae|gan|ddpm|edit"
   choose seeds SEEDS "0 1 2" "0|[1-9][0-9]{0,8}"
-  [[ ${JOBS:=1} =~ ^[1-9][0-9]{0,2}$ ]] || fail "JOBS is $JOBS. Use a whole number from 1 to 999."
-  [[ ${preset:=${PRESET:-}} =~ ^(demo|small|paper)?$ ]] ||
+  [[ ${JOBS:-1} =~ ^[1-9][0-9]{0,2}$ ]] || fail "JOBS is $JOBS. Use a whole number from 1 to 999."
+  [[ ${preset:=${PRESET:-small}} =~ ^(demo|small|paper)$ ]] ||
     fail "PRESET is $preset. Use demo, small or paper."
   [[ $(experiments) ]] || fail "the grid has no ${families[*]} run on ${datasets[*]}. Widen FAMILY."
   set_up
-  [[ $preset ]] || preset=$("$python" -m tools.check --find-preset | tr -d '\r')
   echo "Using the $preset preset."
+  skip_missing_celeba
 }
 
 skip_missing_celeba() {
@@ -189,7 +205,7 @@ check() {
     compile=" --no-compile"
     echo "The grid takes eager steps. For the reason, run: $python -m tools.check --capture"
   fi
-  experiments | "$python" -m tools.check --preset "$preset"
+  experiments | "$python" -m tools.check ${PRESET:+--preset "$preset"}
 }
 
 run_part() {
@@ -206,6 +222,7 @@ run_part() {
 run_grid() {
   local total tool
   total=$(experiments | grep -c .)
+  [[ ${JOBS:-} ]] || JOBS=$("$python" -m tools.check --preset "$preset" --find-jobs | tr -d '\r')
   echo "$total runs lie ahead, $JOBS at a time. Those that have finished are skipped."
   failed=$(mktemp) && trap 'rm -f "$failed"' EXIT
   (
@@ -239,17 +256,20 @@ case ${1:-all} in
     set_up
     shift && "$python" -m pytest ${1+"$@"}
     ;;
-  list)
-    [[ ${2:-} =~ ^[123]?$ ]] || fail "there is no wave $2. Use 1 or 2, or none for all."
+  list | missing)
+    [[ ${2:-} =~ ^[12]?$ ]] || fail "there is no wave $2. Use 1 or 2, or none for both."
     read_choices >&2 # so that standard output holds nothing but commands
-    experiments "${2:-}"
+    if [[ $1 == list ]]; then
+      experiments "${2:-}"
+    else
+      experiments | "$python" -m tools.missing ${2:+--wave "$2"}
+    fi
     ;;
   check | all)
     read_choices
-    skip_missing_celeba
     [[ $(experiments) ]] || exit 0
     check
     [[ ${1:-} == check ]] || run_grid
     ;;
-  *) fail "unknown command $1. Use demo, test, check or list, or none to run every experiment." ;;
+  *) fail "unknown command $1. Use demo, test, check, list or missing, or none to run every experiment." ;;
 esac

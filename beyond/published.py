@@ -4,9 +4,19 @@
     python -m beyond.published --model gan --stage1 RUN                 # on the backbone of gan.py
     python -m beyond.published --model gan --corr 0.95 --single-stage   # Table 1
 
-The heads are those of Tables 7 to 10, and the GAN's loss is Eq. 5 alone. Diffusion has a second
-U-Net of full size, and predicts ε at a uniform t. The backbones, which the paper leaves open, and
-the loops are the scripts' own.
+The heads are those of Tables 7 to 10, the losses are Eq. 3 and Eq. 5 alone, and diffusion has a
+second U-Net of full size. All of the minority is used, and z comes from the whole prior.
+
+Stage I and the sampler are the scripts' own, as they are for every rival. So samples are drawn
+with `spread` or `guidance`, and the second U-Net, which has the first one's design, predicts y.
+Stage II itself keeps these departures, and no others:
+
+- G_res minimises -log D(ŷ). Eq. 5's log(1 - D(ŷ)) saturates, and whole digits then stay wrong.
+- G_res is given the atanh of the backbone's image, since two colours have no one last activation.
+- An additive head's sum goes through `gan.within_range`, which keeps it an image.
+- x1 is hidden from the frozen U-Net in a tenth of the steps, since guidance needs that.
+
+"Ours" marks what the paper leaves open. That was tuned on seeds from 100.
 """
 
 import sys
@@ -18,6 +28,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Adam
 
 import data
 import ddpm
@@ -25,7 +36,7 @@ import gan
 import metrics
 import vae
 from data import Labels, Layout, Split
-from metrics import II
+from metrics import II, Weight
 from support import flags, runs
 from support.errors import InputError
 from support.settings import Options
@@ -62,8 +73,12 @@ class Head(nn.Module):
             if table == 10:  # residual blocks, each of which is given γ and x1
                 n_c = layout.n2 + layout.n1
                 self.skips.append(nn.Conv2d(c_in, c_out, 1))
-            self.blocks.append(head_block(conv, c_in + n_c, c_out, table, i == 0))
+            block = head_block(conv, c_in + n_c, c_out, table, i == 0)
+            # Ours: γ's weights start at zero. Random ones drown the image in the group norm.
+            block.get_parameter("0.weight").detach()[:, c_in:] = 0
+            self.blocks.append(block)
         self.last = conv(widths[-1], layout.channels)
+        self.last.weight.detach().mul_(0.1)  # ours: the frozen networks' gradients are wild on noise
 
     def planes(self, gamma: Tensor, x: Labels) -> Tensor:
         x1 = [gan.one_hot(x.x1, self.layout.n1)] if self.table == 10 else []
@@ -74,7 +89,7 @@ class Head(nn.Module):
         for i, block in enumerate(self.blocks):
             out = block(torch.cat([h, c], dim=1) if i == 0 or self.table == 10 else h)
             h = out + self.skips[i](h) if self.table == 10 else out
-        return self.last(h).tanh()  # σ. In the mirror, it keeps to what the frozen network knows.
+        return self.last(h)
 
 
 def widths_of(table: int, blocks: int = 2) -> tuple[int, ...]:
@@ -87,11 +102,10 @@ class Generating(Head):
     def __init__(self, layout: Layout, s: Any) -> None:
         super().__init__(layout, s.head, widths_of(s.head, getattr(s, "head_blocks", 2)))
         self.additive = s.additive
-        self.last.weight.detach().mul_(0.1)  # ours: it starts quiet
 
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         out = super().forward((0.995 * y_mjr).atanh(), gamma, x)
-        return gan.within_range(y_mjr + 2 * out) if self.additive else out  # ±2: black to white
+        return gan.within_range(y_mjr + out) if self.additive else out.tanh()  # the backbone's σ
 
 
 # ------------------------------------------------------------------------------------------------
@@ -101,6 +115,7 @@ class Generating(Head):
 @dataclass(frozen=True)
 class VaeSettings(vae.Settings):
     head: II[Table] = 7  # the table of appendix D that the heads follow
+    beta_res: II[Weight] = 2.0  # Eq. 3's β, against a squared error. `beta` is stage I's
 
 
 class Vae(vae.ProReGen):
@@ -111,6 +126,23 @@ class Vae(vae.ProReGen):
 
     def encode(self, y: Tensor, x: Labels) -> Tensor:
         return self.mjr.encode(self.res["E"](y, vae.residual(self.m, x), x), x)
+
+
+def train_vae_heads(model: Vae, minority: Split, s: VaeSettings, run: metrics.Run) -> None:
+    optimiser = vae.adam(model.res)
+
+    @run.compiled
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        y = data.to_float(x.images)
+        mu, log_var = model.encode(y, x).chunk(2, dim=1)
+        z = mu + (log_var / 2).exp() * torch.randn_like(mu)
+        error = (y - model.decode(z, x)).square().sum((1, 2, 3)).mean()
+        kl = vae.kl_divergence(mu, log_var).mean()
+        vae.descend(optimiser, error + s.beta_res * kl, lr)  # Eq. 3
+        return {"error": error, "kl": kl}
+
+    for i in run.steps("II", s.steps2, optimiser):
+        run.log(step(minority.draw(s.batch2), s.lr_res * vae.schedule(i, s.steps2)))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -128,7 +160,6 @@ class Discriminating(Head):
 
     def __init__(self, layout: Layout, s: GanSettings) -> None:
         super().__init__(layout, s.head, widths_of(s.head, s.head_blocks)[::-1])
-        self.last.weight.detach().mul_(0.1)  # ours: D_mjr's scores of noise would swamp it
 
     def forward(self, y: Tensor, gamma: Tensor, x: Labels, D_mjr: Callable) -> Tensor:  # type: ignore[override]
         return D_mjr(super().forward(y, gamma, x))
@@ -140,34 +171,76 @@ class Gan(gan.ProReGen):
         self.res = gan.GAN(Generating(layout, s), Discriminating(layout, s))
 
 
-def train_in_one_stage(model: Gan, images: Split, s: GanSettings, run: metrics.Run) -> None:
-    """Batches are as lopsided as the set, and only their minority goes through the heads."""
-    model.m.copy_(gan.fit_m(images[model.layout.is_majority(images)], model.layout))
-    images, mjr, res, steps = images.to(run.device), model.mjr, model.res, s.steps1 + s.steps2
+Player = list[tuple[Adam, float]]  # the optimisers that learn from one loss, each with its rate
+
+
+def heads_as_players(model: Gan, s: GanSettings) -> tuple[Player, Player]:
+    """G_res and D_res. Ours: DCGAN's momentum steadies them."""
+    nets = model.res.G, model.res.D
+    opt_g, opt_d = (Adam(net.parameters(), betas=(0.5, 0.99), fused=True) for net in nets)
+    return [(opt_g, s.lr_res)], [(opt_d, s.lr_d_res)]
+
+
+def descend(player: Player, loss: Tensor, decay: float) -> None:
+    weights = []
+    for optimiser, lr in player:
+        optimiser.param_groups[0]["lr"] = lr * decay
+        optimiser.zero_grad()
+        weights += optimiser.param_groups[0]["params"]
+    loss.backward(inputs=weights)
+    for optimiser, _ in player:
+        optimiser.step()
+
+
+def minority_step(
+    model: Gan, G_mjr: nn.Module, G: Player, D: Player, x: Split, decay: float, ema: float
+) -> gan.Losses:
+    """Eq. 5 and 6. G and D say which weights learn."""
+    mjr, res, s = model.mjr, model.res, model.s
+    gamma = gan.residual(model.m, gan.misread(x, s.m_error, model.layout.n1))
+
+    def logit(y: Tensor) -> Tensor:
+        return res.D(y, gamma, x, lambda y_mjr: mjr.D(y_mjr, mjr.c(x)))
+
+    y, y_hat = data.to_float(x.images), res.G(G_mjr(mjr.z(x), mjr.c(x)), gamma, x)
+    loss_d = gan.discriminator_loss(logit(y), logit(y_hat.detach()))
+    descend(D, loss_d, decay)
+    loss_g = gan.generator_loss(logit(y_hat))
+    descend(G, loss_g, decay)
+    res.update_average(ema)
+    return {"loss_g": loss_g, "loss_d": loss_d}
+
+
+def long_average(i: int) -> float:
+    """Ours: G_res circles its goal, so its average spans the stage, with weights that grow as i²."""
+    return i / (i + 3)
+
+
+def train_gan_heads(model: Gan, minority: Split, s: GanSettings, run: metrics.Run) -> None:
+    G, D = heads_as_players(model, s)
+    step = run.compiled(partial(minority_step, model, model.mjr.G_ema, G, D))
+    for i in run.steps("II", s.steps2, *(optimiser for optimiser, _ in G + D)):
+        run.log(step(minority.draw(s.batch2), gan.falling(i, s.steps2), long_average(i)))
+
+
+def train_in_one_stage(
+    model: Gan, majority: Split, minority: Split, s: GanSettings, run: metrics.Run
+) -> None:
+    """Table 1: the steps of both stages, evenly mixed, with nothing frozen.
+
+    The batches, losses and rates are the two stages' own, so only the order and the freezing differ.
+    """
+    mjr, steps = model.mjr, s.steps1 + s.steps2
     opt_g, opt_d = gan.adam(mjr.G), gan.adam(mjr.D)
-    for optimiser, head, lr in (opt_g, res.G, s.lr_res), (opt_d, res.D, s.lr_d_res):
-        optimiser.add_param_group({"params": head.parameters(), "lr": lr})
-
-    def step(usual: Split, rare: Split, decay: float) -> dict[str, Tensor]:
-        """It is never one graph, since the number of minority rows varies."""
-        x, n, gamma = usual.join(rare), len(usual), gan.residual(model.m, rare)
-
-        def D(y: Tensor) -> Tensor:
-            return mjr.D(torch.cat([y[:n], res.D(y[n:], gamma, rare, nn.Identity())]), mjr.c(x))
-
-        y, y_mjr = data.to_float(x.images), mjr.G(mjr.z(x), mjr.c(x))
-        y_hat = torch.cat([y_mjr[:n], res.G(y_mjr[n:], gamma, rare)])
-        loss_d = gan.discriminator_loss(D(y), D(y_hat.detach()))
-        gan.descend(opt_d, loss_d, s.lr_d * decay)
-        loss_g = gan.generator_loss(D(y_hat))
-        gan.descend(opt_g, loss_g, s.lr_g * decay)
-        mjr.update_average(s.ema)
-        res.update_average(s.ema)
-        return {"loss_g": loss_g, "loss_d": loss_d}
-
-    for i in run.steps("I", steps, opt_g, opt_d):
-        is_majority = model.layout.is_majority(x := images.draw(s.batch1))
-        run.log(step(x[is_majority], x[~is_majority], gan.falling(i, steps)))
+    G_res, D_res = heads_as_players(model, s)
+    G, D = [(opt_g, s.lr_g), *G_res], [(opt_d, s.lr_d), *D_res]
+    for i in run.steps("I", steps, *(optimiser for optimiser, _ in G + D)):
+        decay, done = gan.falling(i, steps), i * s.steps2 // steps  # of the heads' steps
+        if (i + 1) * s.steps2 // steps > done:
+            x = minority.draw(s.batch2)
+            run.log(minority_step(model, mjr.G, G, D, x, decay, long_average(done)))
+        else:
+            run.log(gan.backbone_step(mjr, opt_g, opt_d, majority.draw(s.batch1), decay))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -201,6 +274,10 @@ class Diffusion(ddpm.ProReGen):
         super().__init__(layout, s)
         self.res = SecondUNet(layout, s)
 
+    def condition(self, x: Labels, keep: Tensor | int) -> Tensor:
+        """Eq. 8's c in stage II: γ, and a zigzag's end points. Guidance does not hide them."""
+        return torch.cat([ddpm.residual(self.m, x), x.extra], dim=1)
+
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
         """Both see y_t, since the paper does not say where its "majority version" comes from."""
         features: list[Tensor] = []
@@ -210,55 +287,56 @@ class Diffusion(ddpm.ProReGen):
             return features[-1]
 
         blocks = [partial(noting, block) for block in self.mjr.net.blocks()]
-        usual, gamma = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks), ddpm.residual(self.m, x)
-        rare = self.res(y_t, t, torch.cat([gamma, x.extra], dim=1) * keep, features)
-        return torch.where(gamma.any(dim=1)[:, None, None, None], rare, usual)
+        usual = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks)
+        rare = self.res(y_t, t, self.condition(x, keep), features)
+        is_minority = ddpm.residual(self.m, x).any(dim=1)[:, None, None, None]
+        return ddpm.clean_image(torch.where(is_minority, rare, usual), y_t, t, self.s)
 
 
 # ------------------------------------------------------------------------------------------------
 # Command line
 
 MODELS = {"vae": (vae, Vae), "gan": (gan, Gan), "ddpm": (ddpm, Diffusion)}
+SETTINGS = VaeSettings, GanSettings
+HEADS: dict[str, Callable] = {"vae": train_vae_heads, "gan": train_gan_heads, "ddpm": ddpm.train_heads}
+OURS_ALONE = {"per_pair", "relativistic", "r1", "frozen_discriminator"}  # of the scripts' settings
 
 
 def preset(model: str, name: str, dataset: str) -> Any:
     """The script's own, with the rates and the steps that these larger networks take."""
-    s = replace(MODELS[model][0].preset(name, dataset), method="published", per_pair=0)
+    s = replace(MODELS[model][0].preset(name, dataset), method="published")
     if model == "ddpm":
-        return replace(
-            s,
-            predict="epsilon",
-            favour_middle=False,
-            weight_decay=0.0,
-            guidance=1.0,
-            lr_res=s.lr,
-            batch2=32,
-            steps2=2 * s.steps2,
-        )
+        return replace(s, weight_decay=0.0, lr_res=s.lr, batch2=32)
     is_photos = dataset in ("ccifar", "celeba")
     head: Any = 10 if is_photos else {"vae": 8, "gan": 9}[model] if dataset == "mnistcorr" else 7
-    s = replace(s, additive=not is_photos, batch2=32 if name == "paper" else 8, steps2=2 * s.steps2)
+    s = replace(s, additive=not is_photos)
     if model == "vae":
         return VaeSettings(**asdict(s), head=head)
-    return GanSettings(
-        **asdict(replace(s, relativistic=False, r1=0.0, lr_res=6e-4, lr_d_res=6e-4)), head=head
-    )
+    return GanSettings(**asdict(replace(s, lr_res=6e-4, lr_d_res=6e-4, steps2=s.steps2 * 6 // 5)), head=head)
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:
-    is_single = getattr(s, "single_stage", False)
-    (train_in_one_stage if is_single else MODELS[s.model][0].train)(model, images, s, run)
+    """As the scripts' own `train`, but on all of the minority."""
+    is_majority = model.layout.is_majority(images)
+    majority, minority = images[is_majority].to(run.device), images[~is_majority].to(run.device)
+    model.m.copy_(gan.fit_m(images[is_majority], model.layout))  # Eq. 2
+    if getattr(s, "single_stage", False):
+        return train_in_one_stage(model, majority, minority, s, run)
+    MODELS[s.model][0].train_backbone(model.mjr, majority.draw, s.steps1, s, run)
+    model.mjr.eval().requires_grad_(False)
+    HEADS[s.model](model, minority, s, run)
 
 
 def script(method: str | None, model: str | None) -> metrics.Script:
     if model not in MODELS:
         raise InputError(f"give --model ({', '.join(MODELS)}), or --sample RUN.")
     family, make = MODELS[model]
-    return metrics.Script(partial(preset, model), make, train, uses=(family,))
+    unused = OURS_ALONE & asdict(family.Settings()).keys()
+    return metrics.Script(partial(preset, model), make, train, (family,), unused)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.parser_for(__doc__, Options, VaeSettings, GanSettings, ddpm.Settings)
+    parser = flags.parser_for(__doc__, Options, *SETTINGS, ddpm.Settings)
     words = sys.argv[1:] if argv is None else argv
     values = vars(parser.parse_args(words))
     script(*runs.method_and_model(values, ["published"])).execute(values, words)

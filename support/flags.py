@@ -54,10 +54,11 @@ def share(given: Any) -> float:
     return value
 
 
-# A plain int or float is above zero. These may be zero too.
+# A plain int or float is above zero. These may be zero too, and the last may be negative.
 Count = Annotated[int, number(0)]
 Weight = Annotated[float, number(0, kind=float)]
 Share = Annotated[float, share]
+Real = Annotated[float, number(-100, 100, float)]
 
 
 def type_and_marks(field: Field) -> tuple[Any, list[Any]]:

@@ -24,6 +24,8 @@ Step = TypeVar("Step", bound=Callable[..., Losses])
 # What a run writes once it is trained. They are stale as soon as it trains on.
 SCORES = ["results.json", "results-oracle.json", "results-inception.json", "second-oracle.json"]
 SCORES += ["downstream.json", "samples.npz", "edits.png", "training-edits.npz"]
+LOG_EVERY = 100  # steps, unless --save-every gives another number
+SAVE_AFTER = 30.0  # seconds. A GPU that saved every 100 steps would mostly wait for the disk.
 
 
 class Notebook:
@@ -34,10 +36,12 @@ class Notebook:
         self.optimisers: list[Optimizer] = []  # of this stage
         self.losses: list[Losses] = []
         self.token = ""
+        self.saved_step, self.saved_time = state["step"], time.monotonic()
 
     def steps(self, stage: str, n: int, *optimisers: Optimizer) -> Iterator[int]:
         """A stage's steps from 0 to n - 1, or what a stopped run has left of them."""
-        seed, every = (self.state["settings"][key] for key in ("seed", "save_every"))
+        seed, save_every = (self.state["settings"][key] for key in ("seed", "save_every"))
+        every = save_every or LOG_EVERY
         start, self.end, self.optimisers[:] = self.end, self.end + n, optimisers
         if start < self.state["step"] < self.end:
             for optimiser, saved in zip(optimisers, self.state["optimisers"], strict=False):
@@ -53,13 +57,14 @@ class Notebook:
             self.state["optimisers"] = [optimiser.state_dict() for optimiser in optimisers]
             row = {"stage": stage, "step": last, "seconds": self.state["seconds"]}
             self.state["log"].append(row | losses)
-            self.save()
+            if save_every or last == self.end or time.monotonic() - self.saved_time >= SAVE_AFTER:
+                self.save()
             shown = "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
             left = f"{(self.end - last) * took / (last - first):.0f} s left in this stage"
             print(f"stage {stage} {last - start}/{n}  {shown}  {left}", flush=True)
 
     def log(self, losses: Losses) -> None:
-        """They stay on the device until the next checkpoint, so a GPU never waits for them."""
+        """They stay on the device until the log's next row, so a GPU never waits for them."""
         self.losses.append({name: loss.detach() for name, loss in losses.items()})
 
     def compiled(self, step: Step) -> Step:
@@ -67,13 +72,13 @@ class Notebook:
         return captured(step, self.device, self.optimisers) if self.capture else step
 
     def mean_losses(self) -> dict[str, float]:
-        """Those since the last checkpoint. Training stops here if it has gone astray."""
+        """Those since the log's last row. Training stops here if it has gone astray."""
         steps, self.losses = self.losses, []
         means = {name: float(sum(step[name] for step in steps)) / len(steps) for name in steps[0]}
         weights = self.model.state_dict().values()  # a last step can spoil them and no loss
         if not math.isfinite(sum(means.values()) + sum(w.sum() for w in weights)):
             raise InputError(
-                f"the loss became non-finite after step {self.state['step']}, whose checkpoint is "
+                f"the loss became non-finite after step {self.saved_step}, whose checkpoint is "
                 "kept. Start a run with another --seed, or with lower rates."
             )
         return means
@@ -112,6 +117,7 @@ class Notebook:
         kept = ("settings", "code", "stage1_code", "layout", "step", "seconds", "log", "optimisers")
         self.state = {"format": FORMAT} | {key: self.state.get(key) for key in kept}
         save_checkpoint(self.folder, self.state | {"weights": self.model.state_dict()})
+        self.saved_step, self.saved_time = self.state["step"], time.monotonic()
 
 
 def restore(optimiser: Optimizer, saved: dict[int, Any]) -> None:

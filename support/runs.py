@@ -20,7 +20,7 @@ from support.settings import Options, Reading, marked, settled, short_hash, shor
 Record = dict[str, Any]  # a checkpoint or a result: either has "format" and "settings"
 Preset = Callable[[str, str], Any]  # a script's Settings, from the names of a preset and a dataset
 
-FORMAT = 3
+FORMAT = 4
 
 # ------------------------------------------------------------------------------------------------
 # checkpoint.pt and results.json
@@ -228,10 +228,10 @@ def to_sample(usual: Any, given: Values, options: Options) -> Command:
 
 def to_resume(usual: Any, given: Values, options: Options, run: Path, code: str) -> Command:
     state = load_to_train(run)
-    if state["format"] < FORMAT and not is_trained(state):
+    if "as_stored" in state and not is_trained(state):
         state = older().resumed(state, given) | {"code": code}
     stored = state["settings"]
-    if state["format"] == FORMAT and given.get("steps2", 0) > stored["steps2"]:
+    if "as_stored" not in state and given.get("steps2", 0) > stored["steps2"]:
         stored = stored | {"steps2": given["steps2"]}  # it is carried on
     require_agreement(run, stored, given)
     if options.stage1 and has_run(options.stage1):  # it may have been deleted since

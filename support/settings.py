@@ -109,7 +109,7 @@ class RunSettings(Choice):
     evenness: Annotated[float, number(0, 10, float)] = 1.0  # reweight's power: 0.5 is softer
     samples: Sampling[Samples] = 10_000  # to score; with --sample, to write (default: 100)
     features: Sampling[Literal["oracle", "inception"]] = "oracle"  # for the distances
-    save_every: Sampling[int] = 100  # steps
+    save_every: Sampling[int | None] = None  # steps between checkpoints (default: 30 seconds)
 
 
 def default_data_dir() -> Path:

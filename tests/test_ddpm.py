@@ -19,7 +19,7 @@ def labels(n):
 
 
 def exact_network(predict, means, std):
-    """What a perfect network outputs when each pixel is N(mean, std²), for one of these means.
+    """The guess at y of a perfect network, when each pixel is N(mean, std²), for one of these means.
 
     The first mean has the chance 0.3 and the second 0.7.
     """
@@ -31,7 +31,8 @@ def exact_network(predict, means, std):
         chance = (log_prior - offset**2 / (2 * variance)).softmax(-1)
         y = (chance * (means + signal * std**2 * offset / variance)).sum(-1, keepdim=True)
         epsilon = (y_t - signal * y) / noise
-        return {"epsilon": epsilon, "y": y, "v": signal * epsilon - noise * y}[predict]
+        out = {"epsilon": epsilon, "y": y, "v": signal * epsilon - noise * y}[predict]
+        return ddpm.clean_image(out, y_t, t, replace(DEMO, predict=predict))
 
     return net
 
@@ -43,13 +44,39 @@ def test_the_noise_levels_are_equation_7s(t):
     assert (signal**2, noise**2) == pytest.approx((alpha_bar, 1 - alpha_bar), rel=1e-3)
 
 
-@pytest.mark.parametrize("predict", TARGETS)
-def test_the_loss_vanishes_only_for_the_target_that_the_settings_name(predict):
+@pytest.mark.parametrize("predict", ["epsilon", "v"])
+def test_the_loss_is_the_squared_error_in_what_the_network_predicts(predict):
     batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
-    for output in TARGETS:
-        perfect = exact_network(output, [1.0, 1.0], 0)
-        loss = ddpm.denoising_loss(perfect, batch, replace(DEMO, predict=predict))
-        assert loss < 1e-6 if output == predict else loss > 0.3
+    s = replace(DEMO, predict=predict)
+
+    def off_by_a_half(y_t, t, x, keep):
+        signal, noise = ddpm.signal_and_noise(t)
+        epsilon = (y_t - signal) / noise  # Eq. 7, with y = 1
+        right = {"epsilon": epsilon, "v": signal * epsilon - noise}[predict]
+        return ddpm.clean_image(right + 0.5, y_t, t, s)
+
+    assert ddpm.denoising_loss(off_by_a_half, batch, s) == pytest.approx(0.25, rel=1e-3)
+
+
+def test_photos_are_trained_at_the_levels_that_settle_their_grain():
+    """A sampler's steps at levels that were never trained wipe the grain away."""
+    batch = Split(**vars(labels(20_000)), images=torch.zeros(20_000, 1, 1, 1, dtype=torch.uint8))
+    drawn = []
+    for dataset in "cmnist", "ccifar":
+        s = ddpm.preset("small", dataset)
+        ddpm.denoising_loss(lambda y_t, t, x, keep: drawn.append(t) or y_t, batch, s)
+    digits, photos = ((t < 50).float().mean() for t in drawn)
+    assert digits < 0.02 and photos > 0.07
+
+
+@pytest.mark.parametrize("predict", TARGETS)
+def test_the_tint_is_given_a_guess_at_y_whatever_the_network_predicts(digits, predict):
+    model, given = ddpm.ProReGen(digits.layout, replace(DEMO, predict=predict)), []
+    model.res["tint"].register_forward_pre_hook(lambda net, inputs: given.append(inputs[0]))
+    x, y_t, t = digits.train[:2], torch.randn(2, 3, 28, 28), torch.tensor([300])
+    model.predict(y_t, t, x)
+    raw = model.mjr.net(y_t, t, model.mjr.c(x))
+    torch.testing.assert_close(given[0], ddpm.clean_image(raw, y_t, t, model.s))
 
 
 @pytest.mark.parametrize("predict, steps", [("v", ddpm.T), *((name, 200) for name in TARGETS)])

@@ -74,6 +74,14 @@ def test_too_few_vectors_are_refused():
         metrics.frechet_distance(torch.randn(1, 3), torch.randn(9, 3))
 
 
+@pytest.mark.parametrize("size", [28, 32, 64, 128])
+@pytest.mark.parametrize("design", [metrics.Oracle, metrics.SecondOracle])
+def test_an_oracle_sees_every_pixel(digits, design, size):
+    y = torch.rand(4, 3, size, size, requires_grad=True)
+    design(replace(digits.layout, size=size)).eval().features(y).sum().backward()
+    assert y.grad.abs().sum((0, 1)).all()
+
+
 def test_the_oracle_names_real_images(judge, digits):
     scores = judge.correctness(digits.held_out)
     assert scores["x1_correctness"] > 0.95 and scores["x2_correctness"] > 0.998

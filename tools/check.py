@@ -1,7 +1,7 @@
 """Is this machine ready for the grid, and how long will it take? `bash run_all.sh check` runs it.
 
 bash run_all.sh list | python -m tools.check --preset paper
-python -m tools.check --find-preset     # print the preset that suits this machine
+python -m tools.check --find-jobs       # print how many runs this machine can take at once
 python -m tools.check --capture         # succeed if CUDA graphs do what eager mode does
 """
 
@@ -23,6 +23,10 @@ from support import devices, runs
 from support.errors import InputError
 from tools import estimate, scripts
 from tools.rehearsal import Rehearsal, made_up
+
+# A card's memory that one run may take, with its CUDA context and its images. These are generous
+# guesses, and the check prints the peak that it measures.
+GIB_A_RUN = {"demo": 2, "small": 3, "paper": 16}
 
 
 class DrawnOnTheCpu(TorchFunctionMode):
@@ -109,33 +113,42 @@ def resume_and_score(preset: str, device: torch.device, data_dir: Path) -> None:
     print("ok: a resumed run ends as an unbroken one does", flush=True)
 
 
+def jobs_for(preset: str, device: torch.device) -> int:
+    """One run for each core, as far as the card's free memory holds them."""
+    cores = torch.get_num_threads()
+    if device.type != "cuda":
+        return cores if device.type == "cpu" else 1
+    free, _ = torch.cuda.mem_get_info(device)
+    return max(1, min(cores, int(free / 2**30 / GIB_A_RUN[preset])))
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Try this machine on the grid from standard input."
     )
     add = parser.add_argument
-    add("--preset", default="small", choices=("demo", "small", "paper"), help="default: small")
-    add("--find-preset", action="store_true", help="only print the preset for this machine")
+    add("--preset", choices=GIB_A_RUN, help="default: small")
+    add("--find-jobs", action="store_true", help="only print how many runs fit at once")
     add("--capture", action="store_true", help="only compare captured with eager steps")
     args = devices.parse_with_machine(parser, argv)
-    device = args.device
-    if (args.find_preset or args.preset == "paper") and (trouble := devices.trouble_with_card()):
-        raise InputError(f"{trouble}\nPRESET=small asks for the CPU's grid instead.")
-    if args.find_preset:
-        return print("paper" if device.type == "cuda" else "small")
+    device, preset = args.device, args.preset or "small"
+    if args.preset in (None, "paper") and (trouble := devices.trouble_with_card()):
+        raise InputError(f"{trouble}\nPRESET=small runs the grid on the CPU instead.")
+    if args.find_jobs:
+        return print(jobs_for(preset, device))
     if args.capture:
-        return compare_with_eager(args.preset, device)
+        return compare_with_eager(preset, device)
 
     lines = [] if sys.stdin.isatty() else sys.stdin.read().splitlines()
     if not lines:
         raise InputError(
             "give the grid's commands on standard input, or run: bash run_all.sh check"
         )
-    print(f"Checking the {args.preset} preset on {devices.hardware(device)}", flush=True)
-    resume_and_score(args.preset, device, args.data_dir)
+    print(f"Checking the {preset} preset on {devices.hardware(device)}", flush=True)
+    resume_and_score(preset, device, args.data_dir)
     if device.type != "cpu":
-        compare_with_cpu(args.preset, device)
-    estimate.report(lines, args.preset, device, args.data_dir)
+        compare_with_cpu(preset, device)
+    estimate.report(lines, preset, device, args.data_dir)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 from scipy.stats import t as student
@@ -80,6 +82,24 @@ CLAIMS = [
 ]
 
 
+def experiment(claim: Claim, side: Side, preset: str, it: str) -> Experiment:
+    """One side of a claim, with the method `it` as the paper's."""
+    (dataset, corr, model), (method, changes) = claim.where.split(), side
+    method = it if method == "it" else method
+    return Experiment(preset, in_the_grid(preset, dataset), corr, model, method, changes)
+
+
+@cache
+def experiments(preset: str) -> set[Experiment]:
+    """Both sides of every claim, for the published stage II and for ours."""
+    return {
+        experiment(claim, side, preset, it)
+        for claim, it in product(CLAIMS, ("published", "proregen"))
+        for side in (claim.first, claim.second)
+        if isinstance(side, tuple)
+    }
+
+
 def margin(first: list[float], second: list[float]) -> float:
     """An empty second side is a figure that is known exactly."""
     sides = [side for side in (first, second) if side]
@@ -104,12 +124,11 @@ def best_of(
 
 def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str]:
     """The verdict, and what was found, with the method `it` as the paper's."""
-    (dataset, corr, model), (group, score) = claim.where.split(), claim.score.split()
-    where = Experiment(preset, in_the_grid(preset, dataset), corr, model, it)
+    group, score = claim.score.split()
 
     def values(side: Side, score: str) -> list[float]:
-        side = (it, side[1]) if side[0] == "it" else side
-        return best_of([side], pooled, where, group, score)
+        e = experiment(claim, side, preset, it)
+        return best_of([(e.method, e.changes)], pooled, e, group, score)
 
     first = values(claim.first, score)
     second = values(claim.second, score) if isinstance(claim.second, tuple) else []

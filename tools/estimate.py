@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import shlex
 import shutil
 import sys
-import tempfile
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,19 +11,15 @@ from typing import Any
 
 import torch
 
-import baselines
 import data
 import metrics
-from beyond import published
-from support import flags
 from support.errors import InputError
 from support.inception import inception_features, load_inception
-from support.settings import Choice, Options
-from tools import scripts
+from support.settings import Choice
+from tools import grid
 from tools.rehearsal import Rehearsal, made_up, seconds
 
 NO_COST = {"corr": 0.99, "seed": 0, "unseen": None}  # settings that change no step's time
-KINDS = (Options, published.VaeSettings, published.GanSettings, baselines.ddpm.Settings)
 
 
 @dataclass(frozen=True)
@@ -39,13 +33,7 @@ def job_of(line: str) -> Job | None:
     """None for a line that trains nothing."""
     if line.startswith("run="):
         return None
-    line, borrows, _ = line.partition(" --stage1 ")  # its source is yet to be trained
-    script, *words = (word for word in shlex.split(line)[1:] if word != "-m")
-    values = vars(flags.parser_for("", *KINDS).parse_args(words))
-    name = script.removesuffix(".py").removeprefix("beyond.")
-    with tempfile.TemporaryDirectory() as empty:  # so that no stored run's settings are taken
-        s = scripts.named(name, values).read(values | {"out": empty}).settings
-    return Job(s, bool(borrows), values.get("compile", True))
+    return Job(grid.settings_of(line), " --stage1 " in line, "--no-compile" not in line)
 
 
 def peak_mib(device: torch.device) -> float | None:

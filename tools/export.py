@@ -61,9 +61,8 @@ def main(argv: list[str] | None = None) -> None:
         samples
     )
     results["scored"] = metrics.provenance(args.device, as_typed("tools.export", "RUN"))
-    kept = {
-        key: state.get(key) for key in ("format", "settings", "code", "layout", "step", "seconds")
-    }
+    kept = {key: state.get(key) for key in ("settings", "code", "layout", "step", "seconds")}
+    kept["format"] = runs.FORMAT
     files.save_tensors(
         out / "checkpoint.pt", without_paths(kept | state.get("as_stored", {}) | small)
     )

@@ -67,6 +67,13 @@ def lines_of(preset: str, dataset: str) -> list[list[Experiment]]:
     ]
 
 
+def is_the_papers(e: Experiment) -> bool:
+    """Whether `the_papers` in run_all.sh has it: a point of a figure, or one of the ablations."""
+    points = {point for name in BUILT_IN for line in lines_of(e.preset, name) for point in line}
+    is_ablation = e.changes in {"steps2=0", "additive=False", *(row[1] for row in PAPER)}
+    return is_ablation and e._replace(changes="") in points
+
+
 def score_name(score: str, features: str) -> str:
     distance = "FID" if features == "inception" else "Fréchet distance"
     return distance if score == "frechet" else score.capitalize()

@@ -15,6 +15,7 @@ from support.settings import choice_of, short_name
 from support.show import Scores
 from tools import scripts
 
+ROWS = Path(__file__).resolve().parent.parent / "docs/results.jsonl"  # those that the docs quote
 NAMES = {
     "proregen": "ProReGen-{}",
     "published": "Published {}",
@@ -57,7 +58,7 @@ def experiment_of(row: Scores) -> Experiment:
     s = runs.settings_from(usual, old_runs.in_todays_terms(stored) if is_old else stored)
     same = {"features", "save_every", "reader", *script.unused}  # which change no weight or sample
     changes = runs.changes(replace(s, **{key: getattr(usual, key) for key in same}), usual)
-    if is_old and old_runs.is_outdated(stored):
+    if is_old and old_runs.is_outdated(row):
         changes = [f"format {row['format']}", *old_runs.variant_of(stored), *changes]
     changes += [f"code={row['code']}"] if row.get("is_of_other_code") else []
     method = "edit" if s.model == "edit" else s.method

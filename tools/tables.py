@@ -17,10 +17,9 @@ from support.files import write_whole
 from support.show import Scores
 from support.verdict import TITLES
 from tools import claims, export, rejudge, report
-from tools.rows import Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
+from tools.rows import ROWS, Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
 
 ROOT = Path(__file__).resolve().parent.parent
-ROWS = ROOT / "docs/results.jsonl"
 PAGES = ROOT / "README.md", ROOT / "docs/method.md", ROOT / "docs/results.md"
 BOTH = "correctness", "coverage"
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
