@@ -18,11 +18,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim import Adam
-
 import ddpm
 import gan
 import metrics
@@ -33,12 +28,17 @@ from support import flags, runs
 from support.errors import InputError
 from support.settings import Options, marked
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Adam
+
 FAMILIES: dict[str, Any] = {"vae": vae, "gan": gan, "ddpm": ddpm}
 
 
 def condition(x: Labels, layout: Layout) -> Tensor:
     """All that is known of an image, as one vector: (B, n1 + n2 + n_extra)."""
-    return torch.cat([gan.one_hot(x.x1, layout.n1), gan.one_hot(x.x2, layout.n2), x.extra], dim=1)
+    return torch.cat([F.one_hot(x.x1, layout.n1), F.one_hot(x.x2, layout.n2), x.extra], dim=1)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -354,7 +354,7 @@ def script(method: str | None, model: str | None) -> metrics.Script:
             f"{method} has no --model {model}. Use {OWN_FAMILY.get(method, 'vae, gan or ddpm')}."
         )
     if method == "chvae":
-        return metrics.Script(hvae_preset, CausalHVAE, train, uses=(vae,))
+        return metrics.Script(hvae_preset, CausalHVAE, train, uses=(vae, gan))
     unused = marked(FAMILIES[own].Settings, "stage II") - {"steps2"}
     preset = partial(family_preset, method, own)
     return metrics.Script(

@@ -12,17 +12,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
+
+from support import files, flags, show, sources
+from support.errors import InputError, exit_on_error
+from support.settings import BUILT_IN, MAX_SAMPLES, Choice, default_data_dir, settled
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
-
-from support import files, flags, folder, show, sources
-from support.errors import InputError, exit_on_error
-from support.settings import BUILT_IN, MAX_SAMPLES, Choice, default_data_dir, settled
 
 # ------------------------------------------------------------------------------------------------
 # What every dataset provides, and what a model may know of it
@@ -87,6 +88,11 @@ class Layout:
     @property
     def n2(self) -> int:
         return len(self.x2_names)
+
+    def words(self, attribute: int) -> tuple[str, ...]:
+        """What people call the values of x1 (0) or x2 (1). Files hold the colours as numbers."""
+        is_palette = self.size == 28 and self.attributes[attribute] == "colour"  # own sets have 32+
+        return COLOURS if is_palette else (self.x1_names, self.x2_names)[attribute]
 
     def name(self, x1: int, x2: int) -> str:
         return f"({self.x1_names[x1]}, {self.x2_names[x2]})"
@@ -203,6 +209,7 @@ PALETTE = (  # the colours of "Learning from Failure" (Nam et al., 2020)
     (0.207723, 0.392949, 0.018702),
     (0.833658, 0.202409, 0.266943),
 )
+COLOURS = ("red", "yellow", "mauve", "beige", "cyan", "green", "blue", "purple", "olive", "crimson")
 SIGMA = 0.005  # how far one image's colour strays from the palette's
 IMAGES = 55_000  # Table 3
 
@@ -412,6 +419,13 @@ def celeba(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
 # The user's own images, in which the majority has to be found
 
 
+def reader() -> ModuleType:
+    """It is imported here, so that a run on a built-in set never loads it."""
+    from support.own import folder
+
+    return folder
+
+
 def thinned(counts: Tensor, pairing: Tensor, choice: Choice) -> Tensor:
     """How many images each pair keeps, so that the set has this strength."""
     if choice.corr == "balanced":
@@ -431,7 +445,7 @@ def thinned(counts: Tensor, pairing: Tensor, choice: Choice) -> Tensor:
 
 
 def own_images(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
-    own = folder.read(choice, data_dir / "cache")
+    own = reader().read(choice, data_dir / "cache")
     everything = Split(own.x1, own.x2, torch.empty(len(own.x1), 0), own.images)
     size = own.images.shape[-1]
     layout = Layout(own.attributes, own.names[0], own.names[1], (), channels=3, size=size)
@@ -562,16 +576,26 @@ def every_pair(layout: Layout, times: int) -> Labels:
     return asking_for(layout, torch.arange(layout.n1 * layout.n2).repeat_interleave(times))
 
 
+def index_of(typed: object, layout: Layout, attribute: int) -> int:
+    """The value of x1 (0) or x2 (1) that a user means, by its name or its word."""
+    names, words = (layout.x1_names, layout.x2_names)[attribute], layout.words(attribute)
+    if (name := flags.tidy(str(typed))) in names:
+        return names.index(name)
+    if name.lower() in words:
+        return words.index(name.lower())
+    choices = (a if a == b else f"{a} or {b}" for a, b in zip(names, words, strict=True))
+    raise InputError(f"--x{attribute + 1} {name} is out of range. Choose: {', '.join(choices)}.")
+
+
 def request(layout: Layout, x1: object, x2: object, n: int, only_rare: bool = False) -> Labels:
     """n labels with the named values. An attribute that is None takes each value in turn."""
     if not 0 < n <= MAX_SAMPLES:
         raise InputError(f"ask for 1 to {MAX_SAMPLES:,} images, not {n}.")
     asked = every_pair(layout, 1)
-    for flag, typed, names in ("x1", x1, layout.x1_names), ("x2", x2, layout.x2_names):
-        if typed is not None:
-            if (name := flags.tidy(str(typed))) not in names:
-                raise InputError(f"--{flag} {name} is out of range. Choose: {', '.join(names)}.")
-            asked = asked[getattr(asked, flag) == names.index(name)]
+    if x1 is not None:
+        asked = asked[asked.x1 == index_of(x1, layout, 0)]
+    if x2 is not None:
+        asked = asked[asked.x2 == index_of(x2, layout, 1)]
     pairs = layout.pair(asked[~layout.is_majority(asked)] if only_rare else asked)
     if len(pairs) == 0:
         raise InputError(f"--x2 {x2} is what {x1 or 'every x1'} usually has. Name another value.")
@@ -601,7 +625,7 @@ def save_npz(path: Path, split: Split) -> None:
 def load_samples(path: Path, layout: Layout) -> Split:
     """An .npz, or a labelled folder such as --sample writes, in a dataset's own terms."""
     names, shape = [layout.x1_names, layout.x2_names], (layout.channels, layout.size, layout.size)
-    images, x1, x2 = folder.read_samples(path, layout.attributes, names, shape)
+    images, x1, x2 = reader().read_samples(path, layout.attributes, names, shape)
     return Split(x1, x2, torch.empty(len(x1), 0), images)
 
 

@@ -15,46 +15,51 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim import AdamW
-
 import data
 import metrics
 from data import Labels, Layout, Split
 from metrics import II, Count, Guidance, Levels, Real, Sampling, Weight
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import AdamW
+
 # ------------------------------------------------------------------------------------------------
 # Settings
 
+# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
+# or whose input is, takes effect that many times sooner.
+BOOST = 4
+
 T = 1000  # noise levels, numbered from 0
-FINE = 150  # the levels below this settle the grain, and no longer the shapes
+FINE = 150  # at levels below this, the shapes are settled and only fine grain still changes
+LABEL_DROPOUT = 0.1  # the share of training images without labels, for classifier-free guidance
 
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """Each is a flag too. Those marked II are for stage II alone."""
+    """Each setting is also a flag. Those marked II affect stage II alone."""
 
     model: str = "ddpm"
     width: int = 32  # channels of the U-Net's first level; the others have twice as many
-    fold: Literal[1, 2, 4] = 2  # so many pixels a side become one, with their colours as channels
+    fold: Literal[1, 2, 4] = 2  # pixel unshuffle: a square this wide becomes one pixel's channels
     predict: Literal["y", "v", "epsilon"] = "y"  # a departure: Eq. 8's ε needs far more steps
     favour_middle: bool = True  # a departure: t is logit-normal, so middle levels are trained most
-    t_mean: Real = -0.4  # of that logit. A lower mean favours the finer levels
-    t_std: float = 1.2
+    t_mean: Real = -0.4  # the mean of that logit. A lower one favours the finer levels
+    t_std: float = 1.2  # its standard deviation
     floor: float = 0.05  # the loss stops gaining weight once the noise's variance is below this
     steps1: Count = 8000
     batch1: int = 32
     lr: float = 2e-3
     steps2: II[Count] = 1000
     batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
+    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
     lr_res: II[float] = 4e-3
-    weight_decay: II[Weight] = 0.3  # ours: it holds stage II back from copying its few images
+    weight_decay: II[Weight] = 0.3  # ours: it keeps stage II from memorising its few images
     sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
-    extrapolate: Sampling[bool] = True  # a departure: without it, so few steps lose fine detail
-    guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free, towards x1. 1 is none
+    extrapolate: Sampling[bool] = True  # a departure: DPM-Solver++'s second-order step
+    guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free guidance. 1 turns it off
     inject: II[bool] = True  # an ablation: stage II is given the frozen blocks' features
 
 
@@ -68,17 +73,22 @@ PRESETS = {
 
 def preset(name: str, dataset: str) -> Settings:
     s = PRESETS[name]
+    if dataset in ("cmnist", "mnistcorr"):
+        return s
+    if dataset != "celeba":
+        s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, guidance=3.0)
+        s = replace(s, sample_steps=max(32, s.sample_steps))
     if name == "paper":  # Table 11's 9.9M and 23M parameters
-        s = replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
-    elif dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
-        s = replace(s, steps1=2 * s.steps1, steps2=2 * s.steps2)
-    return s if dataset in ("cmnist", "mnistcorr") else replace(s, guidance=3.0)  # photos
+        return replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
+    if dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
+        return replace(s, steps1=2 * s.steps1, steps2=2 * s.steps2)
+    return s
 
 
 # ------------------------------------------------------------------------------------------------
 # m(x1) and γ (Eq. 2)
 
-Condition = Callable[[Labels], Tensor]  # labels to the vector (B, n_c) that a network is given
+Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input c, (B, n_c)
 
 
 def one_hot(x: Tensor, n: int) -> Tensor:
@@ -86,7 +96,10 @@ def one_hot(x: Tensor, n: int) -> Tensor:
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
-    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares."""
+    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
+
+    In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)
 
@@ -120,7 +133,7 @@ def clean_image(out: Tensor, y_t: Tensor, t: Tensor, s: Settings) -> Tensor:
 
 
 class Block(nn.Module):
-    """A residual block. The embedding e, of t and the condition, scales and shifts its channels."""
+    """A residual block with FiLM: the embedding e, of t and c, scales and shifts its channels."""
 
     def __init__(self, width: int, n_e: int) -> None:
         super().__init__()
@@ -190,8 +203,8 @@ class UNet(nn.Module):
             if i < len(self.double_):
                 h = self.double_[i](h) + skips[i]
             h = up[i](h, e)
-        # Ours: fine grain need not pass through every layer. Predicting v has such a skip too, but
-        # one that cannot close, and leaves a haze on a plain ground.
+        # Ours: a gated skip carries y_t's fine grain to the output. Predicting v implies a skip as
+        # well, but a fixed one, which leaves faint noise on a plain background.
         return (self.last(h) + self.gate(h) * y_t).float()  # (B, C, H, W)
 
 
@@ -202,9 +215,9 @@ class Backbone(nn.Module):
         super().__init__()
         self.layout, self.s, self.c, self.net = layout, s, c, UNet(layout, s, n_c)
 
-    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
-        """A guess at y. Where keep is 0 the labels are hidden, which guidance needs."""
-        return clean_image(self.net(y_t, t, self.c(x) * keep), y_t, t, self.s)
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, label_mask: Tensor | int = 1) -> Tensor:
+        """A guess at y. Where label_mask is 0 the labels are hidden, which guidance needs."""
+        return clean_image(self.net(y_t, t, self.c(x) * label_mask), y_t, t, self.s)
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
@@ -212,50 +225,63 @@ class Backbone(nn.Module):
 
 # ------------------------------------------------------------------------------------------------
 # Stage II networks. Departure: the paper has a second U-Net, which is given the first one's
-# features. That learns a few hundred images by heart, so here the first one does the denoising.
+# features. It has enough weights to memorise the minority, so we adapt the first one instead.
 
 
 class Adapter(nn.Module):
-    """A small residual on one frozen block's features. It is zero at first, and wherever c is."""
+    """A small residual on one frozen block. It changes nothing at first, or where c is zero.
+
+    features = FiLM(block(h, e + shift(c)), c)
+    out      = features + change(features, c)
+    """
 
     def __init__(self, width: int, n_e: int, n_c: int, inject: bool, hidden: int = 16) -> None:
         super().__init__()
         self.inject, self.sizes = inject, [n_e, width, width]
-        self.steer = nn.Linear(n_c, sum(self.sizes), bias=False)
+        self.block_film = nn.Linear(n_c, sum(self.sizes), bias=False)
         self.film = nn.Linear(n_c, 2 * hidden, bias=False)
         self.read = nn.Conv2d(width, hidden, 3, 1, 1)
         self.write = nn.Conv2d(hidden, width, 1, bias=False)
-        nn.init.zeros_(self.steer.weight)
+        nn.init.zeros_(self.block_film.weight)
         nn.init.zeros_(self.write.weight)
 
     def forward(self, block: nn.Module, c: Tensor, h: Tensor, e: Tensor) -> Tensor:
-        to_e, scale, shift = self.steer(c).split(self.sizes, dim=1)
-        features = block(h, e + to_e)
-        h = features if self.inject else features.where(~c.any(dim=1)[:, None, None, None], h)
-        h = h * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
-        scale, shift = self.film(c)[:, :, None, None].chunk(2, dim=1)
-        return h + self.write(F.silu(self.read(h) * scale + shift))
+        e_shift, scale, shift = self.block_film(c).split(self.sizes, dim=1)
+        features = block(h, e + e_shift)  # (B, width, H, W)
+        if not self.inject:  # the ablation: the minority skips the frozen block
+            features = torch.where(c.any(dim=1)[:, None, None, None], h, features)
+        features = features * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
+        scale, shift = self.film(c)[:, :, None, None].chunk(2, dim=1)  # each (B, hidden, 1, 1)
+        return features + self.write(F.silu(self.read(features) * scale + shift))
 
 
 class Tint(nn.Module):
-    """A linear change of each pixel, in which all pairs share what each x2 teaches."""
+    """A linear change of each pixel's colour. All pairs share the weights of each x2.
+
+    change = y · gain(old x2) + write(read(y) · gain(old x2) · gain(new x2))
+    """
 
     def __init__(self, layout: Layout, width: int = 12) -> None:
         super().__init__()
-        self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
-        self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
+        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.image_film = nn.Parameter(torch.zeros(layout.n2, layout.channels))
         self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
         self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
         nn.init.zeros_(self.write.weight)
 
     def forward(self, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
-        gain = (1 + 4 * old @ self.A) * (1 + 4 * new @ self.B) * new.any(dim=1, keepdim=True)
-        mixed = self.write(self.read(y + 1) * gain[:, :, None, None])
-        return mixed + (y + 1) * (4 * old @ self.U)[:, :, None, None]
+        gain = (1 + BOOST * old @ self.old_film) * (1 + BOOST * new @ self.new_film)  # (B, width)
+        gain = gain * new.any(dim=1, keepdim=True)  # the majority gets no change
+        mixed = self.write(self.read(y + 1) * gain[:, :, None, None])  # in y + 1, black is 0
+        return mixed + (y + 1) * (BOOST * old @ self.image_film)[:, :, None, None]
 
 
 class Grain(nn.Module):
-    """It gives back some of what stage I took for noise, which would wipe a grainy x2 away."""
+    """Stage I takes a grainy x2 for noise and removes it. This puts some of it back.
+
+    change = signal · noise · network(ε, y, c, t), where ε is the noise that the guess y implies
+    """
 
     def __init__(self, layout: Layout, n_c: int, width: int = 16) -> None:
         super().__init__()
@@ -267,10 +293,11 @@ class Grain(nn.Module):
     def forward(self, y: Tensor, y_t: Tensor, t: Tensor, c: Tensor) -> Tensor:
         signal, noise = signal_and_noise(t.expand(len(y)))
         epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
-        e = torch.cat([4 * c, noise.log().flatten(1)], dim=1)  # the 4 makes c learn faster
+        e = torch.cat([BOOST * c, noise.log().flatten(1)], dim=1)  # (B, n_c + 1)
         scale, shift = self.film(e)[:, :, None, None].chunk(2, dim=1)
         h = F.silu(self.read(torch.cat([epsilon, y], dim=1)) * (1 + scale) + shift)
-        # It fades at the top levels, where noise hides the grain, and at the lowest, where y_t ≈ y.
+        # signal · noise is small at high levels, where noise hides the grain, and at the lowest
+        # ones, where y_t is nearly y already.
         return signal * noise * self.write(h) * c.any(dim=1)[:, None, None, None]
 
 
@@ -289,16 +316,19 @@ class ProReGen(nn.Module):
         self.res = nn.ModuleDict({"tint": Tint(layout), "grain": Grain(layout, n_c)})
         self.res["adapters"] = nn.ModuleList(adapters)
 
-    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
-        """Departure: stage I sees y_t itself. The paper's "majority version" is not in the data."""
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, label_mask: Tensor | int = 1) -> Tensor:
+        """Departure: stage I is given y_t, as the data holds no "majority version" of an image."""
         tint, grain, adapters = self.res.values()
-        gamma = residual(self.m, x)  # where it is 0, none of them adds anything
-        old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
-        ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's, which m cannot predict
-        c = torch.cat([new, old * keep, ends], dim=1)  # `old` would give a hidden x1 away
+        gamma = residual(self.m, x)  # where it is 0, stage II adds nothing
+        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
+        ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's end points, if any
+        # The old x2 is m(x1), so the adapters could read x1 from it. It is hidden along with x1.
+        c = torch.cat([new, old * label_mask, ends], dim=1)
         pairs = zip(adapters.children(), self.mjr.net.blocks(), strict=True)
         blocks = [partial(adapter, block, c) for adapter, block in pairs]
-        y = clean_image(self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks), y_t, t, self.s)
+        y = clean_image(self.mjr.net(y_t, t, self.mjr.c(x) * label_mask, blocks), y_t, t, self.s)
+        # The tint is always given the old x2, since that is the colour which it has to take out.
+        # It changes each pixel alone, so it cannot draw the hidden x1's shape.
         y = y + tint(y, old, new)
         return y + grain(y, y_t, t, c)
 
@@ -313,7 +343,7 @@ class ProReGen(nn.Module):
 def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Tensor:
     """Eq. 8, at a random noise level for each image."""
     y = data.to_float(x.images)
-    keep = torch.rand(len(y), 1, device=y.device) >= 0.1  # ours: guidance needs some without x1
+    label_mask = torch.rand(len(y), 1, device=y.device) >= LABEL_DROPOUT
     u = torch.rand(len(y), device=y.device)
     if s.favour_middle:
         u = (s.t_std * torch.randn_like(u) + s.t_mean).sigmoid()
@@ -321,11 +351,11 @@ def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Ten
     (signal, noise), epsilon = signal_and_noise(t), torch.randn_like(y)
     y_t = signal * y + noise * epsilon  # Eq. 7
     with metrics.half_precision(y.device):
-        error = (predict(y_t, t, x, keep) - y).square()
+        error = (predict(y_t, t, x, label_mask) - y).square()
     weight = {
         "epsilon": (signal / noise).square(),  # this makes it the error in ε, which is Eq. 8
         "v": 1 / noise.square(),
-        "y": 1 / noise.square().clamp(min=s.floor),  # v's weight keeps fine detail in play
+        "y": 1 / noise.square().clamp(min=s.floor),  # v's, so that fine detail counts
     }[s.predict]
     return (weight * error).mean()
 
@@ -343,49 +373,53 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
     def denoise(y_t: Tensor, level: int) -> Tensor:
         with metrics.half_precision(y_t.device):
             y = net(y_t, at(level), x)
-            if s.guidance != 1 and level >= FINE:  # go further the way that the labels move it
-                y = torch.lerp(net(y_t, at(level), x, keep=0), y, s.guidance)
+            if s.guidance != 1 and level >= FINE:  # amplify the change that the labels make
+                y = torch.lerp(net(y_t, at(level), x, label_mask=0), y, s.guidance)
         # At the top level, an error in ε is 150 times as large in y.
         return y.clamp(-1, 1) if s.predict == "epsilon" else y
 
-    n = s.sample_steps  # ours: they grow shorter towards level 0
-    levels = [max((T - 1) * i**2 // n**2, i - 1) for i in range(n, 0, -1)]
+    n = s.sample_steps
+    levels = [max((T - 1) * i**2 // n**2, i - 1) for i in range(n, 0, -1)]  # ours: denser near 0
     y_t = torch.randn(len(x), layout.channels, layout.size, layout.size, device=x.x1.device)
-    last = None
+    previous = None
     for t, below in pairwise(levels):
         (signal, noise), (signal_b, noise_b) = signal_and_noise(at(t)), signal_and_noise(at(below))
-        y = guess = denoise(y_t, t)
         kept = (signal / noise) / (signal_b / noise_b)  # the share of y_t's noise that stays
-        if s.extrapolate and last:  # Lu et al. (2022): what the guess will be half a step on
-            last_guess, last_kept = last  # a step is as long as the logarithm of its `kept`
-            y = guess + (guess - last_guess) * kept.log() / last_kept.log() / 2
-        last = guess, kept
+        y = guess = denoise(y_t, t)
+        if s.extrapolate and previous:
+            # DPM-Solver++ (Lu et al., 2022): extrapolate the last two guesses to the middle of this
+            # step. A step's length is the change in log(signal / noise), which is -log(kept).
+            previous_guess, previous_kept = previous
+            y = guess + (guess - previous_guess) * kept.log() / previous_kept.log() / 2
+        previous = guess, kept
         epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
-        epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)
-        y_t = signal_b * y + noise_b * epsilon
+        epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)  # partly fresh
+        y_t = signal_b * y + noise_b * epsilon  # Eq. 7, at the level below
     return denoise(y_t, levels[-1]).clamp(-1, 1)
 
 
 # ------------------------------------------------------------------------------------------------
 # Training
 
-Draw = Callable[[int], Split]  # a batch of so many images
+Draw = Callable[[int], Split]  # it draws a random batch of the given size
+
+FEW_IMAGES = 500  # with a smaller minority, the adapters' rate is lowered
 
 
 def adam(groups: list[dict], weight_decay: float = 0.0) -> AdamW:
-    """A group of weights may have a `pace`, which is its share of the rate."""
+    """A group of weights may have an `lr_scale`, by which `descend` multiplies the rate."""
     return AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
 
 
-def schedule(i: int, steps: int) -> float:
+def schedule(i: int, steps: int, warm_up: int = 100) -> float:
     """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
-    warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
+    warming, falling = (i + 1) / warm_up, 2 * (1 - i / steps)
     return min(warming, 1.0, falling)
 
 
 def descend(optimiser: AdamW, loss: Tensor, lr: float) -> None:
     for group in optimiser.param_groups:
-        group["lr"] = lr * group.get("pace", 1)
+        group["lr"] = lr * group.get("lr_scale", 1)
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
@@ -395,22 +429,24 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
     """Stage I: an ordinary conditional diffusion model. The baselines call this too."""
     optimiser = adam([{"params": mjr.parameters()}])
 
-    @run.compiled  # one graph on a GPU
+    @run.compiled  # on a GPU, this runs the step as one CUDA graph
     def step(x: Split, lr: float) -> dict[str, Tensor]:
         loss = denoising_loss(mjr.predict, x, s)
         descend(optimiser, loss, lr)
         return {"loss": loss}
 
-    for i in run.steps("I", steps, optimiser):  # as range, but it seeds, saves and resumes
+    for i in run.steps("I", steps, optimiser):  # like range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
 
 
 def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run) -> None:
     """Stage II: the same loss, on the minority, through the adapters on the frozen backbone."""
-    # Ours: only the adapters see enough to learn an image by heart, so few images slow them down.
-    paces = {"adapters": min(1, len(minority) / 500)}
-    parts = model.res.named_children()
-    groups = [{"params": part.parameters(), "pace": paces.get(name, 1)} for name, part in parts]
+    # Ours: only the adapters could memorise an image, so only their rate falls on a small minority.
+    scales = {"adapters": min(1, len(minority) / FEW_IMAGES)}
+    groups = [
+        {"params": part.parameters(), "lr_scale": scales.get(name, 1)}
+        for name, part in model.res.named_children()
+    ]
     optimiser = adam(groups, s.weight_decay)
     # Ours: x2 lies in colour and grain more than in shape, so stage II trains at finer levels.
     finer = replace(s, t_mean=-1.0, floor=min(s.floor, 0.01))

@@ -17,27 +17,31 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim import Adam
-
 import data
 import metrics
 from data import Labels, Layout, Split
 from metrics import II, Count, Sampling, Share, Weight
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Adam
+
 # ------------------------------------------------------------------------------------------------
 # Settings
+
+# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
+# or whose input is, takes effect that many times sooner.
+BOOST = 4
 
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """Each is a flag too. Those marked II are for stage II alone."""
+    """Each setting is also a flag. Those marked II affect stage II alone."""
 
     model: str = "gan"
     latent: int = 32  # length of z
-    styles: Count = 0  # z also picks one of so many styles, which each x1 has for itself
+    styles: Count = 0  # if above 0, z also holds a one-hot choice among this many styles of its x1
     width_g: int = 32  # channels of the layer next to the image; they double with each step away
     width_d: int = 32
     two_colours: bool = True  # G draws a figure on a plain ground, as a mask between two colours
@@ -48,15 +52,15 @@ class Settings(metrics.RunSettings):
     ema: Share = 0.99  # samples come from this moving average of a generator's weights
     steps2: II[Count] = 1000
     batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
+    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
     lr_res: II[float] = 3e-3
     lr_d_res: II[float] = 3e-3
     relativistic: II[bool] = True  # a departure: D_res compares ŷ with a y of the same labels
-    r1: II[Weight] = 2.0  # a departure: the cost of D_res's slope
-    spread: Sampling[float] = 0.9  # a departure: the prior's outskirts are learnt last
+    r1: II[Weight] = 2.0  # a departure: the weight of the R1 penalty on D_res
+    spread: Sampling[float] = 0.9  # a departure: truncation. It scales z, as rare z draw badly
     m_error: II[Share] = 0.0  # Table 12's ablation: this share of γ is wrong in training
-    head_blocks: II[Literal[1, 2]] = 2  # Table 14's: with 1, the heads see only patches
-    additive: II[bool] = True  # appendix F's: G_res adds to the backbone's image
+    head_blocks: II[Literal[1, 2]] = 2  # Table 14's ablation: with 1, the heads see only patches
+    additive: II[bool] = True  # appendix F's ablation: G_res adds to the backbone's image
     frozen_discriminator: II[bool] = True  # our ablation: without it, D_res never asks D_mjr
 
 
@@ -70,7 +74,7 @@ PRESETS = {
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """PRESETS is for Colored-MNIST. Where x2 is more than a colour, G_res has to go slower."""
+    """PRESETS is for Colored-MNIST. Where x2 is more than a colour, G_res needs a lower rate."""
     if dataset == "cmnist":
         return PRESETS[name]
     s = replace(PRESETS[name], two_colours=False, lr_res=1.5e-3)
@@ -82,7 +86,7 @@ def preset(name: str, dataset: str) -> Settings:
 # ------------------------------------------------------------------------------------------------
 # m(x1) and γ (Eq. 2)
 
-Condition = Callable[[Labels], Tensor]  # labels to the vector (B, n_c) that a network is given
+Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input c, (B, n_c)
 
 
 def one_hot(x: Tensor, n: int) -> Tensor:
@@ -90,7 +94,10 @@ def one_hot(x: Tensor, n: int) -> Tensor:
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
-    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares."""
+    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
+
+    In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)
 
@@ -129,8 +136,8 @@ class Generator(nn.Module):
         h, last = self.layers[:-1](torch.cat([z, c], dim=1)), self.layers[-1]
         if self.colours is None:
             return last(h).tanh()  # (B, C, H, W)
-        # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
-        colours = self.colours(torch.cat([4 * c, h.mean((2, 3))], dim=1)).tanh()
+        # Ours: two colours are chosen for the whole image, so that its strokes are even in colour.
+        colours = self.colours(torch.cat([BOOST * c, h.mean((2, 3))], dim=1)).tanh()
         ground, figure = colours[:, :, None, None].chunk(2, dim=1)  # each (B, C, 1, 1)
         return torch.lerp(ground, figure, last(h).sigmoid())
 
@@ -145,7 +152,7 @@ class Discriminator(nn.Module):
         self.score = nn.Linear(widths[-1] * (layout.size // 8) ** 2, 1 + n_c)
 
     def forward(self, y: Tensor, c: Tensor) -> Tensor:
-        # A projection discriminator: one score for any image, plus the one that c selects.
+        # A projection discriminator: an unconditional score, plus the one that c selects.
         scores = self.score(self.layers(y).flatten(1))  # (B, 1 + n_c)
         return scores[:, 0] + (scores[:, 1:] * c).sum(1)  # (B,) logits of "real"
 
@@ -172,12 +179,13 @@ class Backbone(GAN):
         self.layout, self.s, self.c = layout, s, c
 
     def z(self, x: Labels, spread: float = 1.0) -> Tensor:
-        z, styles = spread * torch.randn(len(x), self.s.latent, device=x.x1.device), self.s.styles
-        if not styles:
+        z = spread * torch.randn(len(x), self.s.latent, device=x.x1.device)
+        if not (styles := self.s.styles):
             return z
-        # Ours: a smooth z has to fade a thin mark out in order to move it, but a choice can jump.
+        # Ours: a continuous z can move a thin mark only by fading it out, which leaves images with
+        # no mark. A discrete style can jump from one position to another.
         style = styles * x.x1 + torch.randint_like(x.x1, styles)
-        return torch.cat([z, 4 * one_hot(style, styles * self.layout.n1)], dim=1)
+        return torch.cat([z, BOOST * one_hot(style, styles * self.layout.n1)], dim=1)
 
     def sample(self, x: Labels) -> Tensor:
         return self.G_ema(self.z(x, self.s.spread), self.c(x))
@@ -189,90 +197,120 @@ class Backbone(GAN):
 
 
 def within_range(y: Tensor) -> Tensor:
-    """Ours: a clamp that lets a fifth of the excess through, so that a pixel can come back."""
-    return torch.lerp(y.clamp(-1, 1), y, 0.2)
+    """Ours: a leaky clamp to [-1, 1]. A hard one would leave a pixel outside with no gradient."""
+    return torch.lerp(y.clamp(-1, 1), y, 0.2)  # the slope outside, as in a leaky ReLU
 
 
-def gain(c: Tensor, W: Tensor) -> Tensor:
-    return 1 + 4 * (c @ W)[:, :, None, None]  # (B, width, 1, 1). The 4 makes W learn faster.
+def film(x2: Tensor, W: Tensor) -> Tensor:
+    """FiLM with no shift (Perez et al., 2018): a one-hot x2 picks a gain for each channel."""
+    return 1 + BOOST * (x2 @ W)[:, :, None, None]  # (B, channels, 1, 1), and 1 at first
 
 
 class Trunk(nn.Module):
-    """What a head sees in an image. With no biases, and black as zero, black stays black."""
+    """The features that a head works from: those of each 3 × 3 patch, and then their context.
+
+    It works on y + 1, in which black is 0, and has no biases. That keeps a black background black.
+    """
 
     def __init__(self, layout: Layout, s: Settings, width: int) -> None:
         super().__init__()
-        self.sees_far, side = s.head_blocks == 2, layout.size // 4
-        self.near = nn.Conv2d(layout.channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
-        self.down = nn.Conv2d(width, width, 4, 4, bias=False)
+        self.has_context = s.head_blocks == 2
+        channels, side = layout.channels, layout.size // 4  # the context's map is a quarter as wide
+        self.local = nn.Conv2d(channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
+        self.down = nn.Conv2d(width, width, kernel_size=4, stride=4, bias=False)
         self.position = nn.Parameter(torch.zeros(width, side, side))
-        self.far = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.context = nn.Conv2d(width, width, 3, 1, 1, bias=False)
         self.mix = nn.Conv2d(width, width, 1, bias=False)
 
-    def patches(self, y: Tensor, scale: Tensor | int = 1) -> Tensor:
-        return F.leaky_relu(self.near(y + 1) * scale, 0.2)  # (B, width, H, W)
+    def patches(self, y: Tensor, gain: Tensor | int = 1) -> Tensor:
+        return F.leaky_relu(self.local(y + 1) * gain, 0.2)  # (B, width, H, W)
 
-    def forward(self, h: Tensor) -> Tensor:
-        if self.sees_far:  # a patch alone cannot tell hair from a dark wall
-            around = self.far(F.leaky_relu(self.down(h) + 4 * self.position, 0.2))
-            h = h + F.interpolate(around, scale_factor=4, mode="bilinear")
-        return F.leaky_relu(self.mix(h), 0.2)
+    def add_context(self, h: Tensor) -> Tensor:
+        """A patch cannot tell hair from a dark wall, so it is told what lies around it."""
+        if self.has_context:
+            coarse = F.leaky_relu(self.down(h) + BOOST * self.position, 0.2)  # (B, width, H/4, W/4)
+            h = h + F.interpolate(self.context(coarse), scale_factor=4, mode="bilinear")
+        return F.leaky_relu(self.mix(h), 0.2)  # (B, width, H, W)
 
 
 class ResidualGenerator(nn.Module):
-    """G_res: it takes the usual x2 out of an image, and puts the new one in. It starts idle."""
+    """G_res: a small network that replaces an image's x2. It starts as the identity.
+
+    ŷ = y_mjr · gain(old x2) + change(y_mjr, old x2, new x2) + zigzag + noise(new x2)
+    """
 
     def __init__(self, layout: Layout, s: Settings, width: int = 24) -> None:
         super().__init__()
         self.layout, self.additive, self.trunk = layout, s.additive, Trunk(layout, s, width)
-        self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
-        self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.grain = nn.Parameter(torch.zeros(layout.n2, 2))
-        self.ink = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
-        self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.last.weight)
+        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.image_film = nn.Parameter(torch.zeros(layout.n2, layout.channels))
+        self.noise_scales = nn.Parameter(torch.zeros(layout.n2, 2))
+        self.zigzag = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
+        self.to_pixels = nn.Conv2d(width, layout.channels, 1, bias=False)
+        nn.init.zeros_(self.to_pixels.weight)
 
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        old, new = (-gamma).relu(), gamma.relu()  # the usual x2, and the one asked for
-        h = self.trunk(self.trunk.patches(y_mjr, gain(old, self.A))) * gain(new, self.B)
-        kept = (y_mjr + 1) * gain(old, self.U) if self.additive else 0
-        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # a zigzag, if any
-        # Departure: no function of y_mjr makes fresh noise, so each x2 learns how much it has.
-        even, specks = (new @ self.grain).T[:, :, None, None, None]  # each (B, 1, 1, 1)
+        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
+        h = self.trunk.patches(y_mjr, film(old, self.old_film))  # (B, width, H, W)
+        h = self.trunk.add_context(h)
+        change = self.to_pixels(h * film(new, self.new_film))  # (B, C, H, W)
+        kept = (y_mjr + 1) * film(old, self.image_film) if self.additive else 0
+        return within_range(kept + change + self.draw_zigzag(x) + self.draw_noise(y_mjr, new) - 1)
+
+    def draw_zigzag(self, x: Labels) -> Tensor:
+        """Learnt pixels along the line between a zigzag's end points. They are 0 on other sets."""
+        lanes = self.layout.line(x)  # (B, lanes, H, W): strips that run parallel to the line
+        return torch.einsum("blhw,lcw->bchw", lanes, BOOST * self.zigzag)  # (B, C, H, W)
+
+    def draw_noise(self, y_mjr: Tensor, new: Tensor) -> Tensor:
+        """Departure: a function of y_mjr cannot make fresh noise, so each x2 learns its amount."""
+        gaussian, impulse = (new @ self.noise_scales).T[:, :, None, None, None]  # each (B, 1, 1, 1)
         n = torch.randn_like(y_mjr)
-        noise = even * n + specks * n**3 / 2  # the cube is small at most pixels, and large at a few
-        return within_range(kept + self.last(h) + mark + noise - 1)
+        return gaussian * n + impulse * n**3 / 2  # n³ is small at most pixels, and large at a few
 
 
-class Verdict(nn.Linear):
-    """A logit from a map's mean, by projection on the x2 that is asked for."""
+class Projection(nn.Linear):
+    """A projection discriminator's last layer: an unconditional score, plus that of the new x2."""
 
-    def judge(self, h: Tensor, gamma: Tensor) -> Tensor:
-        scores = self(10 * h.mean((2, 3)))  # (B, 1 + n2). A mean varies little.
-        return scores[:, 0] + (scores[:, 1:] * gamma.relu()).sum(1)
+    def logit(self, h: Tensor, gamma: Tensor) -> Tensor:
+        pooled = 10 * h.mean((2, 3))  # averages over an image differ little, so they are magnified
+        scores = self(pooled)  # (B, 1 + n2)
+        return scores[:, 0] + (scores[:, 1:] * gamma.relu()).sum(1)  # (B,)
 
 
 class ResidualDiscriminator(nn.Module):
-    """D_res. As in Eq. 5, it turns a minority image into one that the frozen D_mjr can judge."""
+    """D_res. As in Eq. 5, it turns a minority image into one that the frozen D_mjr can judge.
+
+        logit of the image   = weight · D_mjr(y + change(y, γ)) + D_res's own score
+        logit of its patches = a patch discriminator's score
+
+    Departure: Eq. 5 has D_mjr alone. But its scores are erratic on images unlike the majority, so
+    their weight is learnt from zero, and D_res adds scores of its own.
+    """
 
     def __init__(self, layout: Layout, s: Settings, width: int = 32) -> None:
         super().__init__()
-        self.trunk, self.scale = Trunk(layout, s, width), nn.Linear(layout.n2, width, bias=False)
-        self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.last.weight)
-        self.trust = nn.Parameter(torch.zeros(()))
-        self.of_shapes, self.of_patches = (Verdict(width, 1 + layout.n2) for _ in range(2))
-        self.shades = nn.Conv2d(width, width, 1)  # its bias tells a dim stroke from a thin one
+        self.trunk = Trunk(layout, s, width)
+        self.gamma_film = nn.Linear(layout.n2, width, bias=False)
+        self.to_pixels = nn.Conv2d(width, layout.channels, 1, bias=False)
+        nn.init.zeros_(self.to_pixels.weight)
+        self.frozen_weight = nn.Parameter(torch.zeros(()))
+        self.image_score = Projection(width, 1 + layout.n2)
+        self.patch_score = Projection(width, 1 + layout.n2)
+        # The trunk has no biases, so it confuses a dim stroke with a thin one. This layer has one.
+        self.patch_layer = nn.Conv2d(width, width, 1)
 
     def forward(self, y: Tensor, gamma: Tensor, x: Labels, D_mjr: Callable) -> Tensor:
-        h = self.trunk(patches := self.trunk.patches(y))
-        y_mjr = within_range(y + self.last(h * self.scale(gamma)[:, :, None, None]))
-        # Departure: D_mjr's scores run wild on images unlike its own. So their weight is learnt,
-        # from zero, and D_res adds a verdict of its own.
-        whole = 0.3 * self.trust * D_mjr(y_mjr) + self.of_shapes.judge(h, gamma)
-        # That one can learn fifty images by heart. A second, on patches alone, cannot.
-        local = self.of_patches.judge(F.leaky_relu(self.shades(patches), 0.2), gamma)
-        return torch.stack([whole, local], dim=1)  # (B, 2) logits of "real"
+        patches = self.trunk.patches(y)  # (B, width, H, W)
+        h = self.trunk.add_context(patches)
+        change = self.to_pixels(h * self.gamma_film(gamma)[:, :, None, None])  # (B, C, H, W)
+        y_mjr = within_range(y + change)  # the image's "majority version"
+        weight = 0.3 * self.frozen_weight  # D_mjr's logits are large, so the weight grows slowly
+        of_image = weight * D_mjr(y_mjr) + self.image_score.logit(h, gamma)  # (B,)
+        # A score of whole images can memorise a small minority. One of 3 × 3 patches cannot.
+        of_patches = self.patch_score.logit(F.leaky_relu(self.patch_layer(patches), 0.2), gamma)
+        return torch.stack([of_image, of_patches], dim=1)  # (B, 2) logits of "real"
 
 
 class ProReGen(nn.Module):
@@ -307,10 +345,10 @@ def generator_loss(fake: Tensor) -> Tensor:
     return F.softplus(-fake).mean()
 
 
-def slope_penalty(real: Tensor, y: Tensor) -> Tensor:
-    """Departure (R1, by Mescheder et al., 2018): a smooth D does not swing G's colours about."""
-    (slope,) = torch.autograd.grad(real.sum(), y, create_graph=True)
-    return slope.square().sum() / (2 * len(y))
+def r1_penalty(real: Tensor, y: Tensor) -> Tensor:
+    """Departure: R1 (Mescheder et al., 2018) penalises D's gradient at real images."""
+    (gradient,) = torch.autograd.grad(real.sum(), y, create_graph=True)
+    return gradient.square().sum() / (2 * len(y))
 
 
 def misread(x: Labels, share: float, n1: int) -> Labels:
@@ -322,8 +360,13 @@ def misread(x: Labels, share: float, n1: int) -> Labels:
 # ------------------------------------------------------------------------------------------------
 # Training
 
-Draw = Callable[[int], Split]  # a batch of so many images
+Draw = Callable[[int], Split]  # it draws a random batch of the given size
 Losses = dict[str, Tensor]  # for the log
+
+R1_EVERY = (
+    4  # lazy R1 (Karras et al., 2020): it is computed in one step of 4, at 4 times the weight
+)
+FEW_IMAGES = 200  # with a smaller minority, G_res's rate is lowered
 
 
 def adam(net: nn.Module) -> Adam:
@@ -334,7 +377,7 @@ def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
     optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
     weights = [weight for group in optimiser.param_groups for weight in group["params"]]
-    loss.backward(inputs=weights)  # spares the other network's weight gradients
+    loss.backward(inputs=weights)  # the other network's weights need no gradient
     optimiser.step()
 
 
@@ -358,8 +401,8 @@ def backbone_step(mjr: Backbone, opt_g: Adam, opt_d: Adam, x: Split, decay: floa
 def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
     """Stage I: an ordinary conditional GAN. The baselines call this too."""
     opt_g, opt_d = adam(mjr.G), adam(mjr.D)
-    step = run.compiled(partial(backbone_step, mjr, opt_g, opt_d))  # one graph on a GPU
-    for i in run.steps("I", steps, opt_g, opt_d):  # as range, but it seeds, saves and resumes
+    step = run.compiled(partial(backbone_step, mjr, opt_g, opt_d))  # a CUDA graph on a GPU
+    for i in run.steps("I", steps, opt_g, opt_d):  # like range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), falling(i, steps)))
 
 
@@ -379,13 +422,13 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
             return res.D(y, gamma, x, D_mjr)
 
         y = data.to_float(x.images).requires_grad_(with_r1)
-        y_hat = res.G(mjr.sample(x), gamma, x)  # Eq. 6. Departure: after G_mjr's last activation
+        y_hat = res.G(mjr.sample(x), gamma, x)  # Eq. 6. Departure: on G_mjr's finished image
         real, fake = D(y), D(y_hat.detach())
-        # Departure (Jolicoeur-Martineau, 2018): each logit is taken relative to its partner's, so
-        # that D_mjr's offset for x1 cancels.
+        # Departure: a relativistic loss (Jolicoeur-Martineau, 2018). A real and a fake image have
+        # the same labels, so in the difference of their logits, D_mjr's offset for x1 cancels.
         w = int(s.relativistic)
         loss_d = discriminator_loss(real - w * fake, fake - w * real)
-        penalty = 4 * s.r1 * slope_penalty(real, y) if with_r1 else 0  # one step pays for four
+        penalty = R1_EVERY * s.r1 * r1_penalty(real, y) if with_r1 else 0
         descend(opt_d, loss_d + penalty, s.lr_d_res * decay)
         loss_g = generator_loss(D(y_hat) - w * real.detach())
         descend(opt_g, loss_g, s.lr_res * decay)
@@ -393,7 +436,8 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
         return {"loss_g": loss_g, "loss_d": loss_d}
 
     for i in run.steps("II", s.steps2, opt_g, opt_d):
-        run.log(step(draw(s.batch2), falling(i, s.steps2), s.r1 > 0 and i % 4 == 0))
+        with_r1 = s.r1 > 0 and i % R1_EVERY == 0
+        run.log(step(draw(s.batch2), falling(i, s.steps2), with_r1))
 
 
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
@@ -403,9 +447,9 @@ def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None
     minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
-    model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
-    # Ours: with under 200 images, G_res would outrun D_res and fit their shapes.
-    lr_res = s.lr_res * min(1, len(minority) / 200) ** 0.5
+    model.mjr.eval().requires_grad_(False)  # eval freezes batch norm's statistics too
+    # Ours: at its full rate, G_res would overfit the shapes of a very small minority.
+    lr_res = s.lr_res * min(1, len(minority) / FEW_IMAGES) ** 0.5
     train_heads(model, minority.draw, replace(s, lr_res=lr_res), run)
 
 

@@ -21,24 +21,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-import torch
-import torch.nn.functional as F
-import torchvision
-from torch import Tensor, nn
-
 import data
 from data import Dataset, Labels, Layout, Split
-from support import devices, files, flags, runs, show, verdict
+from support import code_hash, devices, files, flags, runs, show
 from support.capture import captured
 from support.devices import half_precision as half_precision  # "as" marks what the scripts use
-from support.errors import InputError, own_command
+from support.errors import InputError, from_beyond, own_command
 from support.errors import exit_on_error as exit_on_error
 from support.flags import Count as Count
 from support.flags import Real as Real
 from support.flags import Share as Share
 from support.flags import Weight as Weight
 from support.inception import inception_features, load_inception
-from support.notebook import Notebook
+from support.notebook import SECOND_SCORINGS, Notebook
 from support.settings import BUILT_IN, Choice, Machine, Options, choice_of, settled
 from support.settings import II as II
 from support.settings import Guidance as Guidance
@@ -47,11 +42,15 @@ from support.settings import RunSettings as RunSettings
 from support.settings import Sampling as Sampling
 from support.show import MIN_JUDGED, Scores
 
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
 # ------------------------------------------------------------------------------------------------
 # The oracle: the classifier that says what an image shows. No model ever learns from it.
 
 DIGIT_SIZE = 28  # anything larger is taken for photos, which need a deeper oracle for longer
-ORACLE_VERSION = 2  # part of the cache's name: raise it when the network or its training changes
 
 
 class Oracle(nn.Module):
@@ -123,7 +122,8 @@ def load_oracle(
 ) -> Oracle:
     train, oracle = dataset.oracle_train, (SecondOracle if second else Oracle)(dataset.layout)
     name = "second-oracle" if second else "oracle"
-    path = data_dir / "cache" / f"{name}{ORACLE_VERSION}-{oracle_steps(dataset)}"
+    code = code_hash.of_definitions(Oracle, type(oracle), train_oracle)  # a change retrains it
+    path = data_dir / "cache" / f"{name}-{code}-{oracle_steps(dataset)}"
     sources = [train.images, train.x1, train.x2]
     oracle.load_state_dict(
         files.cached(path, sources, lambda: train_oracle(dataset, device, second))
@@ -399,7 +399,7 @@ def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.devic
         columns = [labels[labels.x2 == x2] for x2 in range(layout.n2)]
         cells = torch.stack([generate(sampler, x, seed, device).images for x in columns], dim=1)
         title = "Rows: {}. Columns: {}.".format(*layout.attributes)
-        return show.labelled(cells, layout.x1_names, layout.x2_names, title)
+        return show.labelled(cells, layout.words(0), layout.words(1), title)
     drawn = generate(sampler, data.every_pair(layout, 7), seed, device).images
     drawn = drawn.unflatten(0, (len(labels), 7))
     real, pair = torch.full_like(drawn[:, :3], 255), layout.pair(dataset.train)
@@ -431,16 +431,14 @@ def dataset_of(run: Path, record: runs.Record, data_dir: Path) -> Dataset:
     return dataset
 
 
-def try_downstream(
-    dataset: Dataset, samples: Split, seed: int, device: torch.device, **options: Any
-) -> Scores:
-    """Do these images help a classifier of x1?"""
-    layout = dataset.layout
-    parts = (
-        verdict.Examples(part.images, part.x1, layout.pair(part), ~layout.is_majority(part))
-        for part in (dataset.train, samples, dataset.held_out)
-    )
-    return verdict.compare(*parts, groups=dataset.groups, seed=seed, device=device, **options)
+def verdict() -> ModuleType:
+    """It is imported here, so that a run on a built-in set never loads it."""
+    return from_beyond("verdict", "the verdict on a run's images")
+
+
+def scoring_code() -> str:
+    """Once this hash changes, a finished run's command scores it again."""
+    return code_hash.of_files(Judge, inception_features)
 
 
 class Run(Notebook):
@@ -511,21 +509,22 @@ class Run(Notebook):
         """Write samples.npz, grid.png and, last, the results.json that marks it as finished."""
         samples = self.draw() if samples is None else samples
         self.claim()
+        self.drop(SECOND_SCORINGS)  # any that exist were made by other code
         data.save_npz(self.folder / "samples.npz", samples)
         self.save_grid()
         record = {"settings": asdict(self.s), **provenance(self.device, self.typed)}
         record |= {key: self.state.get(key) for key in ("code", "stage1_code")}
+        record["scoring_code"] = scoring_code()
         record |= self.state.get("as_stored", {})  # an older run's scores are its own format's
         if self.s.dataset not in BUILT_IN:  # its oracle is as biased as it is
             extra = samples if to_learn_from is None else to_learn_from
-            tried = try_downstream(self.dataset, extra, self.s.seed, self.device)
+            tried = verdict().try_downstream(self.dataset, extra, self.s.seed, self.device)
             runs.save_results(self.folder / "downstream.json", record | tried)
         record |= {"seconds": round(self.state["seconds"], 1), "drawn": len(samples)}
         if hasattr(self.model, "classify"):  # a causal baseline
             record["classifiers"] = accuracy(self.model.classify, self.judge)
         runs.save_results(self.folder / "results.json", record | self.judge.score(samples))
-        for part in self.folder.glob(".drawn-*"):
-            part.unlink()
+        self.drop([".drawn-*"])
 
 
 # ------------------------------------------------------------------------------------------------
@@ -539,7 +538,7 @@ def wanted(command: runs.Command, layout: Layout, only_rare: bool = False) -> La
         return data.request(layout, x1, x2, n or 100, only_rare)
     if (x1, x2, n) != (None, None, None):
         raise InputError("--balance chooses the pairs and counts. Drop --x1, --x2 and --samples.")
-    print(verdict.recorded(command.folder))
+    print(verdict().recorded(command.folder))
     labels = data.balance(layout)
     if only_rare and len(labels := labels[~layout.is_majority(labels)]) == 0:
         raise InputError("no rare pair lacks images, and the editor makes no others.")
@@ -576,8 +575,7 @@ class Script:
         return self.execute(vars(parser.parse_args(argv)), sys.argv[1:] if argv is None else argv)
 
     def code(self) -> str:
-        parts: list[Any] = [self.train, *self.uses, data]
-        return runs.code_of(Path(inspect.getfile(part)) for part in parts)
+        return code_hash.of_files(self.train, *self.uses, data)
 
     def read(self, values: flags.Values) -> runs.Command:
         usual = self.preset("small", "cmnist")
@@ -622,7 +620,7 @@ class Script:
             raise InputError(f"{s.dataset} has no minority image to learn from. Add some.")
         model = self.model(dataset.layout, s, state, device)
         run = Run(command, dataset, model, runs.typed(self.train, asdict(s), words))
-        if not (runs.has_run(folder) and runs.is_finished(folder, run.state)):
+        if not (runs.has_run(folder) and runs.is_finished(folder, run.state, scoring_code())):
             run.judge = Judge(dataset, options.data_dir, device, s.features, s.preset)
             if options.compile and device.type == "cpu":
                 devices.compile_networks(model)
@@ -633,7 +631,7 @@ class Script:
                 self.score(run)
         print(f"{folder} is finished\n{show.table(runs.load_results(folder))}")
         if (folder / "downstream.json").exists():
-            print(verdict.recorded(folder))
+            print(verdict().recorded(folder))
         return folder
 
 

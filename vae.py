@@ -14,28 +14,32 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim import Adam
-
 import data
 import metrics
 from data import Labels, Layout, Split
 from metrics import II, Count, Sampling, Weight
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Adam
+
 # ------------------------------------------------------------------------------------------------
 # Settings
+
+# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
+# or whose input is, takes effect that many times sooner.
+BOOST = 4
 
 
 @dataclass(frozen=True)
 class Settings(metrics.RunSettings):
-    """Each is a flag too. Those marked II are for stage II alone."""
+    """Each setting is also a flag. Those marked II affect stage II alone."""
 
     model: str = "vae"
     latent: int = 16  # length of z
     width: int = 32  # channels of the layer next to the image; they double with each step away
-    hidden: int = 256  # of the encoder's fully connected layer
+    hidden: int = 256  # the width of the encoder's fully connected layer
     two_colours: bool = True  # G draws a figure on a plain ground, as a mask between two colours
     beta: Weight = 0.02  # the weight of the KL term in Eq. 3
     steps1: Count = 6000
@@ -43,9 +47,9 @@ class Settings(metrics.RunSettings):
     lr: float = 2e-3
     steps2: II[Count] = 1500
     batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: a larger rare pair would crowd the others out
+    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
     lr_res: II[float] = 3e-3  # both heads
-    spread: Sampling[float] = 0.9  # a departure: the prior's outskirts are learnt last
+    spread: Sampling[float] = 0.9  # a departure: truncation. It scales z, as rare z draw badly
     additive: II[bool] = True  # appendix F's ablation: a head adds to the image that it is given
 
 
@@ -64,7 +68,7 @@ def preset(name: str, dataset: str) -> Settings:
 # ------------------------------------------------------------------------------------------------
 # m(x1) and γ (Eq. 2)
 
-Condition = Callable[[Labels], Tensor]  # labels to the vector (B, n_c) that a network is given
+Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input c, (B, n_c)
 
 
 def one_hot(x: Tensor, n: int) -> Tensor:
@@ -72,7 +76,10 @@ def one_hot(x: Tensor, n: int) -> Tensor:
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
-    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares."""
+    """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
+
+    In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)
 
@@ -99,7 +106,7 @@ class Decoder(nn.Module):
         widths.append(1 if s.two_colours else layout.channels)
         side = layout.size // 2**n
         first = (widths[0], side, side)
-        # A hidden layer mixes z with c, so that z can mean one style in every class.
+        # A hidden layer mixes z with c, so that one z can mean the same style in every class.
         self.layers = nn.Sequential(nn.Linear(s.latent + n_c, 128), nn.ReLU())
         self.layers.extend([nn.Linear(128, math.prod(first)), nn.Unflatten(1, first)])
         for c_in, c_out in pairwise(widths):
@@ -111,8 +118,8 @@ class Decoder(nn.Module):
         h, last = self.layers[:-1](torch.cat([z, c], dim=1)), self.layers[-1]
         if self.colours is None:
             return last(h).tanh()  # (B, C, H, W)
-        # Ours: colours that are chosen once for a whole image cannot mottle its strokes.
-        colours = self.colours(torch.cat([4 * c, h.mean((2, 3))], dim=1)).tanh()
+        # Ours: two colours are chosen for the whole image, so that its strokes are even in colour.
+        colours = self.colours(torch.cat([BOOST * c, h.mean((2, 3))], dim=1)).tanh()
         ground, figure = colours[:, :, None, None].chunk(2, dim=1)  # each (B, C, 1, 1)
         return torch.lerp(ground, figure, last(h).sigmoid())
 
@@ -160,47 +167,61 @@ class Backbone(nn.Module):
 
 
 def within_range(y: Tensor) -> Tensor:
-    """Ours: a clamp that lets a fifth of the excess through, so that a pixel can come back."""
-    return torch.lerp(y.clamp(-1, 1), y, 0.2)
+    """Ours: a leaky clamp to [-1, 1]. A hard one would leave a pixel outside with no gradient."""
+    return torch.lerp(y.clamp(-1, 1), y, 0.2)  # the slope outside, as in a leaky ReLU
 
 
-def gain(c: Tensor, W: Tensor) -> Tensor:
-    return 1 + 4 * (c @ W)[:, :, None, None]  # (B, width, 1, 1). The 4 makes W learn faster.
+def film(x2: Tensor, W: Tensor) -> Tensor:
+    """FiLM with no shift (Perez et al., 2018): a one-hot x2 picks a gain for each channel."""
+    return 1 + BOOST * (x2 @ W)[:, :, None, None]  # (B, channels, 1, 1), and 1 at first
 
 
 class Head(nn.Module):
-    """It takes one x2 out of an image, and puts another in. At first it changes nothing.
+    """G_res and E_res: a small network that replaces an image's x2. It starts as the identity.
 
-    With no biases, and black as zero, black stays black.
+        out = y · gain(old x2) + change(y, old x2, new x2) + zigzag
+
+    It works on y + 1, in which black is 0, and has no biases. That keeps a black background black.
     """
 
     def __init__(self, layout: Layout, s: Settings, width: int = 24) -> None:
         super().__init__()
-        self.layout, self.additive, side = layout, s.additive, layout.size // 4
-        self.A, self.B = (nn.Parameter(torch.zeros(layout.n2, width)) for _ in range(2))
-        self.U = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.ink = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
-        self.near = nn.Conv2d(layout.channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
-        self.down = nn.Conv2d(width, width, 4, 4, bias=False)
+        self.layout, self.additive = layout, s.additive
+        channels, side = layout.channels, layout.size // 4  # the context's map is a quarter as wide
+        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
+        self.image_film = nn.Parameter(torch.zeros(layout.n2, channels))
+        self.zigzag = nn.Parameter(torch.zeros(layout.lanes, channels, layout.size))
+        self.local = nn.Conv2d(channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
+        self.down = nn.Conv2d(width, width, kernel_size=4, stride=4, bias=False)
         self.position = nn.Parameter(torch.zeros(width, side, side))
-        self.far = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.context = nn.Conv2d(width, width, 3, 1, 1, bias=False)
         self.mix = nn.Conv2d(width, width, 1, bias=False)
-        self.last = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.last.weight)
+        self.to_pixels = nn.Conv2d(width, channels, 1, bias=False)
+        nn.init.zeros_(self.to_pixels.weight)
 
     def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        old, new = (-gamma).relu(), gamma.relu()  # the x2 that y has, and the one that it gets
-        h = F.leaky_relu(self.near(y + 1) * gain(old, self.A), 0.2)
-        around = self.far(F.leaky_relu(self.down(h) + 4 * self.position, 0.2))
-        h = h + F.interpolate(around, scale_factor=4, mode="bilinear")
-        h = F.leaky_relu(self.mix(h), 0.2) * gain(new, self.B)
-        kept = (y + 1) * gain(old, self.U) if self.additive else 0
-        mark = torch.einsum("bphw,pcw->bchw", self.layout.line(x), 4 * self.ink)  # a zigzag, if any
-        return within_range(kept + self.last(h) + mark - 1)
+        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
+        h = F.leaky_relu(self.local(y + 1) * film(old, self.old_film), 0.2)  # (B, width, H, W)
+        h = self.add_context(h)
+        change = self.to_pixels(h * film(new, self.new_film))  # (B, C, H, W)
+        kept = (y + 1) * film(old, self.image_film) if self.additive else 0
+        return within_range(kept + change + self.draw_zigzag(x) - 1)
+
+    def add_context(self, h: Tensor) -> Tensor:
+        """A 3 × 3 patch cannot tell hair from a dark wall, so it is told what lies around it."""
+        coarse = F.leaky_relu(self.down(h) + BOOST * self.position, 0.2)  # (B, width, H/4, W/4)
+        around = F.interpolate(self.context(coarse), scale_factor=4, mode="bilinear")
+        return F.leaky_relu(self.mix(h + around), 0.2)  # (B, width, H, W)
+
+    def draw_zigzag(self, x: Labels) -> Tensor:
+        """Learnt pixels along the line between a zigzag's end points. They are 0 on other sets."""
+        lanes = self.layout.line(x)  # (B, lanes, H, W): strips that run parallel to the line
+        return torch.einsum("blhw,lcw->bchw", lanes, BOOST * self.zigzag)  # (B, C, H, W)
 
 
 class ProReGen(nn.Module):
-    """The backbone with a head on each of its networks. It is used as the backbone is."""
+    """The backbone with a head on each of its networks. It has the backbone's three methods."""
 
     m: Tensor
 
@@ -226,7 +247,7 @@ class ProReGen(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
-# The loss: the same in both stages, which differ only in their wiring
+# The loss, which both stages use
 
 
 def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
@@ -235,29 +256,30 @@ def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
 
 
 def elbo_terms(model: Backbone | ProReGen, x: Split) -> tuple[Tensor, Tensor]:
-    """Eq. 3's error and KL term. It is printed as a maximum, but both are costs."""
+    """Eq. 3's reconstruction error and KL term. The paper prints "max", but both are minimised."""
     y = data.to_float(x.images)
     mu, log_var = model.encode(y, x).chunk(2, dim=1)
-    z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # so that the gradient reaches μ and σ
-    # Departure: Eq. 3's squared error blurs a stroke, and so dims its colour. This one is absolute,
-    # and its logarithm weighs dark images as bright ones (Rybkin et al., 2021).
+    z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # the reparameterisation trick
+    # Departure: Eq. 3's squared error blurs a stroke, which dims its colour. We take the logarithm
+    # of the absolute error, so that dim images count as much as bright ones (Rybkin et al., 2021).
     error = (y - model.decode(z, x)).abs().sum((1, 2, 3))  # (B,)
-    return (error + 0.02).log().mean(), kl_divergence(mu, log_var).mean()
+    log_error = (error + 0.02).log()  # the 0.02 keeps it finite for a perfect reconstruction
+    return log_error.mean(), kl_divergence(mu, log_var).mean()
 
 
 # ------------------------------------------------------------------------------------------------
 # Training
 
-Draw = Callable[[int], Split]  # a batch of so many images
+Draw = Callable[[int], Split]  # it draws a random batch of the given size
 
 
 def adam(net: nn.Module) -> Adam:
     return Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
 
 
-def schedule(i: int, steps: int) -> float:
+def schedule(i: int, steps: int, warm_up: int = 100) -> float:
     """Ours: a factor for the rate. It warms up, holds, and falls to zero over the second half."""
-    warming, falling = (i + 1) / 100, 2 * (1 - i / steps)
+    warming, falling = (i + 1) / warm_up, 2 * (1 - i / steps)
     return min(warming, 1.0, falling)
 
 
@@ -272,13 +294,13 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
     """Stage I: an ordinary conditional VAE. The baselines call this too."""
     optimiser = adam(mjr)
 
-    @run.compiled  # one graph on a GPU
+    @run.compiled  # on a GPU, this runs the step as one CUDA graph
     def step(x: Split, lr: float) -> dict[str, Tensor]:
         error, kl = elbo_terms(mjr, x)
         descend(optimiser, error + s.beta * kl, lr)
         return {"error": error, "kl": kl}
 
-    for i in run.steps("I", steps, optimiser):  # as range, but it seeds, saves and resumes
+    for i in run.steps("I", steps, optimiser):  # like range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
 
 
@@ -303,7 +325,7 @@ def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None
     minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
-    model.mjr.eval().requires_grad_(False)  # eval, or batch norm's statistics would move
+    model.mjr.eval().requires_grad_(False)  # eval freezes batch norm's statistics too
     train_heads(model, minority.draw, s, run)
 
 

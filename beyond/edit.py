@@ -13,16 +13,16 @@ It changes colour, texture, noise and small marks. It cannot change a pose or a 
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
 import data
 import gan
 import metrics
 from beyond import edit_files
 from data import Labels, Layout, Split
 from metrics import II, Count, Share, Weight
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 # ------------------------------------------------------------------------------------------------
 # Settings
@@ -155,7 +155,7 @@ class Critic(nn.Module):
         verdicts = []
         for layer, score in zip(self.convs, self.scores, strict=True):
             h = F.leaky_relu(layer(h), 0.2)
-            scores = score(8 * h.mean((2, 3)))  # a mean varies little
+            scores = score(8 * h.mean((2, 3)))  # averages differ little, so they are magnified
             verdicts.append(scores[:, 0] + (scores[:, 1:] * c).sum(1))
         return torch.stack(verdicts, dim=1)
 
@@ -239,7 +239,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
 
         of_real = D(y.requires_grad_(with_r1), c)
         loss_d = relativistic_loss(of_real, D(y_hat.detach(), c))
-        penalty = 4 * s.r1 * gan.slope_penalty(of_real, y) if with_r1 else 0  # one step in four
+        penalty = gan.R1_EVERY * s.r1 * gan.r1_penalty(of_real, y) if with_r1 else 0
         gan.descend(opt_d, loss_d + penalty, lr)
 
         loss_g = relativistic_loss(D(y_hat, c), of_real.detach())
@@ -255,7 +255,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
     for i in run.steps("II", s.steps2, opt_g, opt_d):
         rare = minority.draw(s.batch2)
         source, real = model.majority.draw(rare.x1), by_x2.draw(rare.x2[:half]).join(rare[half:])
-        run.log(step(source, real, s.lr_res * gan.falling(i, s.steps2), i % 4 == 0))
+        run.log(step(source, real, s.lr_res * gan.falling(i, s.steps2), i % gan.R1_EVERY == 0))
 
 
 SCRIPT = metrics.Script(

@@ -5,19 +5,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from PIL import Image
-from torch import Tensor
-
 import data
 import metrics
 from data import Dataset, Labels, Layout, Split, rank_within
 from support import files, pictures, runs, settings
 from support.errors import InputError
-from support.index import is_image, walk
+from support.own.index import is_image, walk
 from support.show import labelled, to_picture
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
 
 Edit = Callable[[Tensor, Labels], Tensor]  # images in [-1, 1], and the labels asked for
 Paths = Annotated[tuple[Path, ...], lambda given: tuple(Path(p).expanduser() for p in given)]
@@ -89,7 +89,7 @@ def before_and_after(sources: Tensor, edits: Split, dataset: Dataset) -> Image.I
         if turn < len(found := train.images[layout.pair(train) == wish]):
             real[i] = found[turn]
     cells = torch.stack([sources[rows], edits.images[rows], real])
-    columns = [layout.x2_names[x2] for x2 in edits.x2[rows]]
+    columns = [layout.words(1)[x2] for x2 in edits.x2[rows]]
     return labelled(
         cells, ["source", "edit", "real"], columns, f"The {layout.attributes[1]} asked for:"
     )

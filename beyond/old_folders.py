@@ -4,18 +4,19 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import data
+from support import pictures
+from support.flags import column_name, tidy
+from support.own import folder, holdout, listing
+from support.own.splits import Row
+from support.settings import Choice
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from scipy.spatial import KDTree
 from torch import Tensor
-
-import data
-from support import folder, holdout, listing, pictures
-from support.flags import column_name, tidy
-from support.settings import Choice
-from support.splits import Row
 
 IS_HELD = dict.fromkeys(("test", "testing", "validation", "valid", "val", "dev", "eval"), True)
 IS_HELD |= {"train": False, "training": False}

@@ -6,9 +6,6 @@ from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 import baselines
 import ddpm
 import gan
@@ -16,6 +13,9 @@ import vae
 from beyond import published
 from data import Labels, Layout
 from support.runs import Record
+
+import torch
+from torch import Tensor, nn
 
 # What a run had, if it was made before the setting was.
 UNRECORDED = {"two_colours": False, "styles": 0, "spread": 1.0, "columns": 0, "padding": "zeros"}
@@ -46,8 +46,8 @@ class TanhHead(published.Generating):
 class HiddenGamma(published.Diffusion):
     """Guidance hid γ from the second U-Net, along with x1."""
 
-    def condition(self, x: Labels, keep: Tensor | int) -> Tensor:
-        return super().condition(x, keep) * keep
+    def condition(self, x: Labels, label_mask: Tensor | int) -> Tensor:
+        return super().condition(x, label_mask) * label_mask
 
 
 class RawOutput(ddpm.ProReGen):
@@ -58,8 +58,8 @@ class RawOutput(ddpm.ProReGen):
         self.as_trained = s
 
     def sample(self, x: Labels) -> Tensor:
-        def denoise(y_t: Tensor, t: Tensor, x: Labels, keep: int = 1) -> Tensor:
-            return ddpm.clean_image(self.predict(y_t, t, x, keep), y_t, t, self.as_trained)
+        def denoise(y_t: Tensor, t: Tensor, x: Labels, label_mask: int = 1) -> Tensor:
+            return ddpm.clean_image(self.predict(y_t, t, x, label_mask), y_t, t, self.as_trained)
 
         return ddpm.reverse_process(denoise, x, self.layout, self.as_trained)
 
@@ -120,7 +120,7 @@ PLAIN = ddpm.Settings(predict="y", guidance=1.0, sample_steps=ddpm.T, extrapolat
 def ddim(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Any) -> Tensor:
     def denoise(y_t: Tensor, t: Tensor) -> Tensor:
         y = net(y_t, t, x)
-        y = y if s.guidance == 1 else torch.lerp(net(y_t, t, x, keep=0), y, s.guidance)
+        y = y if s.guidance == 1 else torch.lerp(net(y_t, t, x, label_mask=0), y, s.guidance)
         return y.clamp(-1, 1)
 
     if s.sample_steps == ddpm.T:  # ancestral, as today, but with every guess clamped

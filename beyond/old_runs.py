@@ -7,8 +7,6 @@ whole. The others are marked `as_stored`, and beyond/old_networks.py draws their
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 import baselines
 from beyond import edit, published
 from beyond.old_folders import read_folder as read_folder
@@ -17,6 +15,25 @@ from beyond.old_networks import network as network
 from support.flags import Values
 from support.runs import Record, stage_one
 from support.settings import choice_of, marked
+
+import torch
+
+RENAMED = {  # the parts of the three scripts' heads: their names in format 3, and today
+    "A": "old_film",
+    "B": "new_film",
+    "U": "image_film",
+    "ink": "zigzag",
+    "near": "local",
+    "far": "context",
+    "last": "to_pixels",
+    "grain": "noise_scales",
+    "scale": "gamma_film",
+    "trust": "frozen_weight",
+    "of_shapes": "image_score",
+    "of_patches": "patch_score",
+    "shades": "patch_layer",
+    "steer": "block_film",
+}
 
 
 def preset_for(s: Values) -> Any:
@@ -46,6 +63,14 @@ def variant_of(s: Values) -> list[str]:
     return ["plus"] * (s.get("variant") == "plus") + ["single stage"] * s.get("single_stage", False)
 
 
+def renamed(weights: Values) -> Values:
+    def new_name(name: str) -> str:
+        stage, head, *parts = name.split(".")
+        return ".".join([stage, head, *(RENAMED.get(part, part) for part in parts)])
+
+    return {new_name(name) if name.startswith("res.") else name: w for name, w in weights.items()}
+
+
 def with_gates(weights: Values, s: Values) -> Values:
     """Before format 3, a U-Net had no gate on its skip. That is the same as one that stays shut."""
     gates = {}
@@ -59,7 +84,10 @@ def with_gates(weights: Values, s: Values) -> Values:
 
 def upgraded(state: Record) -> Record:
     s = in_todays_terms(state["settings"])
-    today = state | {"settings": s, "weights": with_gates(state["weights"], s)}
+    weights = with_gates(state["weights"], s)
+    if state["format"] == 3 and s["method"] == "proregen" and s["model"] != "edit":
+        weights = renamed(weights)
+    today = state | {"settings": s, "weights": weights}
     if state["format"] == 3 and not is_outdated(state):
         return today
     return today | {"as_stored": {key: state[key] for key in ("format", "settings")}}

@@ -26,10 +26,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Adam
-
 import data
 import ddpm
 import gan
@@ -40,6 +36,10 @@ from metrics import II, Weight
 from support import flags, runs
 from support.errors import InputError
 from support.settings import Options
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam
 
 Table = Literal[7, 8, 9, 10]
 
@@ -78,7 +78,9 @@ class Head(nn.Module):
             block.get_parameter("0.weight").detach()[:, c_in:] = 0
             self.blocks.append(block)
         self.last = conv(widths[-1], layout.channels)
-        self.last.weight.detach().mul_(0.1)  # ours: the frozen networks' gradients are wild on noise
+        self.last.weight.detach().mul_(
+            0.1
+        )  # ours: the frozen networks' gradients are wild on noise
 
     def planes(self, gamma: Tensor, x: Labels) -> Tensor:
         x1 = [gan.one_hot(x.x1, self.layout.n1)] if self.table == 10 else []
@@ -212,7 +214,7 @@ def minority_step(
 
 
 def long_average(i: int) -> float:
-    """Ours: G_res circles its goal, so its average spans the stage, with weights that grow as i²."""
+    """Ours: G_res oscillates, so it is averaged over the whole stage, with weights of about i²."""
     return i / (i + 3)
 
 
@@ -228,7 +230,7 @@ def train_in_one_stage(
 ) -> None:
     """Table 1: the steps of both stages, evenly mixed, with nothing frozen.
 
-    The batches, losses and rates are the two stages' own, so only the order and the freezing differ.
+    The batches, losses and rates are the same, so only the order and the freezing differ.
     """
     mjr, steps = model.mjr, s.steps1 + s.steps2
     opt_g, opt_d = gan.adam(mjr.G), gan.adam(mjr.D)
@@ -274,11 +276,11 @@ class Diffusion(ddpm.ProReGen):
         super().__init__(layout, s)
         self.res = SecondUNet(layout, s)
 
-    def condition(self, x: Labels, keep: Tensor | int) -> Tensor:
+    def condition(self, x: Labels, label_mask: Tensor | int) -> Tensor:
         """Eq. 8's c in stage II: γ, and a zigzag's end points. Guidance does not hide them."""
         return torch.cat([ddpm.residual(self.m, x), x.extra], dim=1)
 
-    def predict(self, y_t: Tensor, t: Tensor, x: Labels, keep: Tensor | int = 1) -> Tensor:
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, label_mask: Tensor | int = 1) -> Tensor:
         """Both see y_t, since the paper does not say where its "majority version" comes from."""
         features: list[Tensor] = []
 
@@ -287,10 +289,30 @@ class Diffusion(ddpm.ProReGen):
             return features[-1]
 
         blocks = [partial(noting, block) for block in self.mjr.net.blocks()]
-        usual = self.mjr.net(y_t, t, self.mjr.c(x) * keep, blocks)
-        rare = self.res(y_t, t, self.condition(x, keep), features)
+        usual = self.mjr.net(y_t, t, self.mjr.c(x) * label_mask, blocks)
+        rare = self.res(y_t, t, self.condition(x, label_mask), features)
         is_minority = ddpm.residual(self.m, x).any(dim=1)[:, None, None, None]
         return ddpm.clean_image(torch.where(is_minority, rare, usual), y_t, t, self.s)
+
+
+def train_second_unet(
+    model: Diffusion, minority: Split, s: ddpm.Settings, run: metrics.Run
+) -> None:
+    """Eq. 8 with c = γ, at stage I's noise levels."""
+    optimiser = ddpm.adam([{"params": model.res.parameters()}], s.weight_decay)
+
+    @run.compiled
+    def step(x: Split, lr: float) -> dict[str, Tensor]:
+        loss = ddpm.denoising_loss(model.predict, x, s)
+        ddpm.descend(optimiser, loss, lr)
+        return {"loss": loss}
+
+    for i in run.steps("II", s.steps2, optimiser):
+        if i == 0:  # ours, after ControlNet: it starts as a copy of the first, which it then adapts
+            first = model.mjr.net.state_dict()
+            del first["from_c.weight"]  # that reads x1
+            model.res.net.load_state_dict(first, strict=False)
+        run.log(step(minority.draw(s.batch2), s.lr_res * ddpm.schedule(i, s.steps2)))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -298,7 +320,11 @@ class Diffusion(ddpm.ProReGen):
 
 MODELS = {"vae": (vae, Vae), "gan": (gan, Gan), "ddpm": (ddpm, Diffusion)}
 SETTINGS = VaeSettings, GanSettings
-HEADS: dict[str, Callable] = {"vae": train_vae_heads, "gan": train_gan_heads, "ddpm": ddpm.train_heads}
+HEADS: dict[str, Callable] = {
+    "vae": train_vae_heads,
+    "gan": train_gan_heads,
+    "ddpm": train_second_unet,
+}
 OURS_ALONE = {"per_pair", "relativistic", "r1", "frozen_discriminator"}  # of the scripts' settings
 
 
@@ -306,13 +332,15 @@ def preset(model: str, name: str, dataset: str) -> Any:
     """The script's own, with the rates and the steps that these larger networks take."""
     s = replace(MODELS[model][0].preset(name, dataset), method="published")
     if model == "ddpm":
-        return replace(s, weight_decay=0.0, lr_res=s.lr, batch2=32)
+        return replace(s, weight_decay=0.0, lr_res=s.lr / 2, batch2=32)
     is_photos = dataset in ("ccifar", "celeba")
     head: Any = 10 if is_photos else {"vae": 8, "gan": 9}[model] if dataset == "mnistcorr" else 7
     s = replace(s, additive=not is_photos)
     if model == "vae":
         return VaeSettings(**asdict(s), head=head)
-    return GanSettings(**asdict(replace(s, lr_res=6e-4, lr_d_res=6e-4, steps2=s.steps2 * 6 // 5)), head=head)
+    return GanSettings(
+        **asdict(replace(s, lr_res=6e-4, lr_d_res=6e-4, steps2=s.steps2 * 6 // 5)), head=head
+    )
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:
@@ -332,7 +360,7 @@ def script(method: str | None, model: str | None) -> metrics.Script:
         raise InputError(f"give --model ({', '.join(MODELS)}), or --sample RUN.")
     family, make = MODELS[model]
     unused = OURS_ALONE & asdict(family.Settings()).keys()
-    return metrics.Script(partial(preset, model), make, train, (family,), unused)
+    return metrics.Script(partial(preset, model), make, train, (family, gan), unused)
 
 
 def main(argv: list[str] | None = None) -> None:

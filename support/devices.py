@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
 from support.errors import InputError
 from support.settings import default_data_dir
+
+import torch
+from torch import nn
 
 
 @cache

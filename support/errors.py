@@ -1,15 +1,25 @@
 """What a user can put right, and how a command says so."""
 
+import importlib
 import io
 import shlex
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 PACKAGE = __name__.removesuffix("support.errors")  # "proregen." once installed, and else nothing
 
 
 class InputError(ValueError):
     """Something the user can put right. The message gives the cause and the remedy."""
+
+
+def from_beyond(module: str, needed_for: str) -> ModuleType:
+    """A module of beyond/, which a copy of one script and of what it imports may lack."""
+    try:
+        return importlib.import_module(f"{PACKAGE}beyond.{module}")
+    except ModuleNotFoundError as error:
+        raise InputError(f"{needed_for} needs the whole project: {error}.") from None
 
 
 def listed(faults: list[str]) -> str:

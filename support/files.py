@@ -13,13 +13,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from support.errors import InputError
+
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from PIL import Image
 from torch import Tensor
-
-from support.errors import InputError
 
 
 def replace_patiently(new: Path, old: Path) -> None:

@@ -13,7 +13,7 @@ from dataclasses import Field, fields
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from support.errors import InputError
 
@@ -60,6 +60,9 @@ Weight = Annotated[float, number(0, kind=float)]
 Share = Annotated[float, share]
 Real = Annotated[float, number(-100, 100, float)]
 
+T = TypeVar("T")
+Internal = Annotated[T, "internal"]  # a run records it, and no flag sets it
+
 
 def type_and_marks(field: Field) -> tuple[Any, list[Any]]:
     """Its type without None, and what Annotated adds: functions that parse it, and labels."""
@@ -67,6 +70,10 @@ def type_and_marks(field: Field) -> tuple[Any, list[Any]]:
     if get_origin(kind) in (Union, UnionType):
         kind = next(part for part in get_args(kind) if part is not NoneType)
     return kind, marks
+
+
+def settable(kind: Any) -> list[Field]:
+    return [field for field in fields(kind) if "internal" not in type_and_marks(field)[1]]
 
 
 def converted(field: Field, value: Any) -> Any:
@@ -89,7 +96,7 @@ def flag_of(key: str) -> str:
 
 def checked(given: Mapping[str, Any], *kinds: Any) -> list[Values]:
     """For each dataclass, those of its fields that were given, with their right types."""
-    known = {field.name: field for kind in kinds for field in fields(kind)}
+    known = {field.name: field for kind in kinds for field in settable(kind)}
     pairs = [(key, value) for key, value in given.items() if key != "set" and value is not None]
     assignments = given.get("set") or {}
     if isinstance(assignments, Mapping):
@@ -146,7 +153,7 @@ def parser_for(description: str, *kinds: Any) -> argparse.ArgumentParser:
     )
     for kind in kinds:
         comments = comments_of(kind)
-        for field in fields(kind):
+        for field in settable(kind):
             takes, _ = type_and_marks(field)
             how: Values = {"metavar": "X"}
             if takes is bool:

@@ -3,14 +3,14 @@
 import hashlib
 from pathlib import Path
 
+from support.devices import tf32
+from support.errors import InputError
+
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 from torchvision.models.inception import BasicConv2d
-
-from support.devices import tf32
-from support.errors import InputError
 
 INCEPTION_URL = "https://huggingface.co/timm/inception_v3.tv_in1k/resolve/main/pytorch_model.bin"
 INCEPTION_SHA256 = "57b4617f0db3d63c76f6cb62a7e0f3719470b28e5f50a0256f51b3717796ea38"

@@ -9,21 +9,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
 from support.capture import captured
 from support.errors import InputError
 from support.files import locked, refuse_to_overwrite
 from support.runs import FORMAT, Record, has_run, save_checkpoint, saved_at
 
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
 Losses = dict[str, Tensor]
 Step = TypeVar("Step", bound=Callable[..., Losses])
 
 # What a run writes once it is trained. They are stale as soon as it trains on.
-SCORES = ["results.json", "results-oracle.json", "results-inception.json", "second-oracle.json"]
-SCORES += ["downstream.json", "samples.npz", "edits.png", "training-edits.npz"]
+SECOND_SCORINGS = ["results-oracle.json", "results-inception.json", "second-oracle.json"]
+SCORES = ["results.json", *SECOND_SCORINGS, "downstream.json", "samples.npz"]
+SCORES += ["edits.png", "training-edits.npz"]
 LOG_EVERY = 100  # steps, unless --save-every gives another number
 SAVE_AFTER = 30.0  # seconds. A GPU that saved every 100 steps would mostly wait for the disk.
 
@@ -108,12 +109,16 @@ class Notebook:
         if owner.read_text() != self.token:
             raise InputError(f"another process has taken {self.folder} over. Change --out.")
 
+    def drop(self, patterns: list[str]) -> None:
+        for pattern in patterns:
+            for path in self.folder.glob(pattern):
+                path.unlink()
+
     def save(self) -> None:
         self.claim()
         if (was := self.state["format"]) < FORMAT:
             shutil.copy(self.folder / "checkpoint.pt", self.folder / f"checkpoint-format{was}.pt")
-        for path in *(self.folder / name for name in SCORES), *self.folder.glob(".drawn-*"):
-            path.unlink(missing_ok=True)
+        self.drop([*SCORES, ".drawn-*"])
         kept = ("settings", "code", "stage1_code", "layout", "step", "seconds", "log", "optimisers")
         self.state = {"format": FORMAT} | {key: self.state.get(key) for key in kept}
         save_checkpoint(self.folder, self.state | {"weights": self.model.state_dict()})

@@ -13,16 +13,16 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from support.errors import InputError, refuse_all
+from support.files import remembered
+
 import numpy as np
 import torch
 from PIL import Image, ImageCms, ImageOps, ImageStat
 from torch import Tensor
 
-from support.errors import InputError, refuse_all
-from support.files import remembered
-from support.index import SUFFIXES
-
 MAX_PIXELS = 80_000_000  # of one file
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 MANY = 500  # files, from which progress is shown and the pixels are cached
 FULL_RANGE = (0.0, 65535.0)

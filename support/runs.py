@@ -1,21 +1,19 @@
 """A run's folder: its name, its two records, and what a command will do in it."""
 
-import ast
-import importlib
 import inspect
 import json
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from support.errors import PACKAGE, InputError, as_typed
+from support.errors import InputError, as_typed, from_beyond
 from support.files import load_tensors, save_tensors, write_whole
 from support.flags import Values
 from support.settings import Options, Reading, marked, settled, short_hash, short_name
+
+from torch import nn
 
 Record = dict[str, Any]  # a checkpoint or a result: either has "format" and "settings"
 Preset = Callable[[str, str], Any]  # a script's Settings, from the names of a preset and a dataset
@@ -27,11 +25,8 @@ FORMAT = 4
 
 
 def older() -> Any:
-    """The one step upward: the module that still knows the runs of earlier formats."""
-    try:
-        return importlib.import_module(f"{PACKAGE}beyond.old_runs")
-    except ModuleNotFoundError as error:
-        raise InputError(f"a run of an earlier format needs the whole project: {error}.") from None
+    """It is imported here, so that only a run of an earlier format loads it."""
+    return from_beyond("old_runs", "a run of an earlier format")
 
 
 def require_known_format(record: Record, where: object) -> Record:
@@ -93,11 +88,14 @@ def is_trained(state: Record) -> bool:
     return state["step"] >= state["settings"]["steps1"] + state["settings"]["steps2"]
 
 
-def is_finished(run: Path, state: Record) -> bool:
-    return is_trained(state) and (run / "results.json").exists()
+def is_finished(run: Path, state: Record, scoring: str) -> bool:
+    """Trained, and scored by the code with this hash. Results before format 4 do not record one."""
+    has_results = is_trained(state) and (run / "results.json").exists()
+    return has_results and load_results(run).get("scoring_code", scoring) == scoring
 
 
 def is_for_training(weight: str, settings: Values) -> bool:
+    """Whether sampling does without this weight."""
     parts = {"vae": (".E.",), "gan": (".G.", ".D.")}.get(settings["model"], ())
     return any(part in weight for part in parts)
 
@@ -140,25 +138,16 @@ def module_of(settings: Values) -> str:
 # A run's name
 
 
-def code_of(files: Iterable[Path]) -> str:
-    """A hash of what these files do. Comments, docstrings, layout and imports do not count."""
-
-    def does_something(node: ast.AST) -> bool:
-        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        return not is_docstring and not isinstance(node, ast.Import | ast.ImportFrom)
-
-    trees = [ast.parse(file.read_bytes()) for file in files]
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = list(filter(does_something, node.body))
-    return short_hash([ast.unparse(tree) for tree in trees])
-
-
 def changes(s: Any, usual: Any) -> list[str]:
     """The settings that are not the preset's, other than those that open every name."""
     usual = replace(usual, dataset=s.dataset, corr=s.corr, size=s.size, seed=s.seed)
     usual = replace(usual, **{field.name: getattr(s, field.name) for field in fields(Reading)})
     return [f"{key}={value}" for key, value in asdict(s).items() if value != getattr(usual, key)]
+
+
+def code_label(record: Record) -> str:
+    """For a folder's name and a report's row: one hash of the code of both stages."""
+    return "code=" + short_hash({key: record.get(key) for key in ("code", "stage1_code")})
 
 
 def default_folder(s: Any, usual: Any, made_of: Values) -> Path:
@@ -168,7 +157,7 @@ def default_folder(s: Any, usual: Any, made_of: Values) -> Path:
     """
     parts = [s.method, s.model, short_name(s), str(s.corr), s.preset, f"seed{s.seed}"]
     plain = Path("runs", "-".join(parts + changes(s, usual)))
-    own = plain.with_name(f"{plain.name}-code={short_hash(made_of)}")
+    own = plain.with_name(f"{plain.name}-{code_label(made_of)}")
     if has_run(own):
         return own
     is_taken = has_run(plain) and not made_of.items() <= load_checkpoint(plain).items()

@@ -10,7 +10,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from support.errors import InputError
-from support.flags import Count, Values, column_name, flag_of, number, share, tidy, type_and_marks
+from support.flags import (
+    Count,
+    Internal,
+    Values,
+    column_name,
+    flag_of,
+    number,
+    share,
+    tidy,
+    type_and_marks,
+)
 
 T = TypeVar("T")
 # An unmarked setting shapes stage I, so a run that borrows one with --stage1 inherits it.
@@ -97,7 +107,7 @@ class Choice(Reading):
     unseen: SomeOrNone = None  # leave this share of the rare pairs out of training
     preset: Literal["demo", "small", "paper"] = "small"  # sized for a minute, a CPU or a GPU
     seed: Count = 0  # draws the training set, the weights, the batches and the samples
-    reader: Literal[1, 2, 3] = 3  # for own images: the release whose rules read them
+    reader: Internal[int] = READER  # for own images: the release whose rules read them
 
 
 @dataclass(frozen=True)

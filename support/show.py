@@ -64,11 +64,13 @@ def to_picture(image: Tensor) -> Image.Image:
     return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
 
 
-def labelled(cells: Tensor, rows: Sequence[str], columns: Sequence[str], title: str) -> Image.Image:
+def labelled(
+    cells: Tensor, rows: Sequence[str], columns: Sequence[str], title: str, least: int = WIDTH
+) -> Image.Image:
     """cells is (rows, columns, C, H, W). Each pixel becomes a square of pixels, unblurred."""
     font, size = ImageFont.load_default(TEXT), cells.shape[-1]
     rows, columns = ([name[:LONGEST] for name in names] for names in (rows, columns))
-    side = size * -(-WIDTH // (size * max(cells.shape[:2])))
+    side = size * -(-least // (size * max(cells.shape[:2])))
     across = max(side, *(int(font.getlength(name)) + GAP for name in columns)) + GAP
     left, top = int(max(map(font.getlength, rows))) + 4 * GAP, 3 * TEXT + 2 * GAP
     width = max(left + across * len(columns), int(font.getlength(title)) + 2 * GAP)

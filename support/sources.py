@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from support import pictures
+from support.errors import InputError
+from support.files import locked
+
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.datasets import CIFAR10, MNIST
-
-from support import pictures
-from support.errors import InputError
-from support.files import locked
 
 Labelled = tuple[Tensor, Tensor]  # uint8 images, and the class (N,) of each
 

@@ -2,16 +2,16 @@ import socket
 from dataclasses import fields, replace
 from functools import lru_cache
 
-import pytest
-import torch
-from helpers import load_set
-
 import baselines
 import data
 import metrics
 from beyond import edit
 from support import devices
 from support.settings import Choice
+
+import pytest
+import torch
+from helpers import load_set
 
 torch.set_num_threads(1)  # two processes of one thread each get through small tensors sooner
 

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-import pytest
-import torch
-
 import baselines
 import data
 from beyond import published
 from support import flags as parsing
 from support.notebook import Notebook
-from support.settings import Choice
+from support.settings import READER, Choice
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
 
 DEMO = ["--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 
 
-def load_set(dataset, corr=None, seed=0, data_dir=None, **more):
+def load_set(dataset, corr=None, seed=0, data_dir=None, reader=READER, **more):
     (values,) = parsing.checked({"corr": corr, "seed": seed, **more}, Choice)
-    return data.load(Choice(dataset=dataset, **values), data_dir)
+    return data.load(Choice(dataset=dataset, reader=reader, **values), data_dir)
 
 
 class InMemory(Rehearsal):

@@ -2,13 +2,13 @@
 
 import pickle
 
+from support.errors import InputError
+from tools import api
+
 import pytest
 import torch
 from test_folders import load, table, write
 from torch.utils.data import TensorDataset
-
-from support.errors import InputError
-from tools import api
 
 FOLDER = {"dataset": "set", "attributes": ("shape", "ground"), "preset": "demo"}
 

@@ -2,11 +2,11 @@
 
 from itertools import count
 
-import pytest
-import torch
-
 import metrics
 from tools import bench, rehearsal
+
+import pytest
+import torch
 
 
 def printed(capsys, *parts):

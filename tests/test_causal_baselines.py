@@ -4,10 +4,6 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-import torch
-from torch.distributions import Normal, kl_divergence
-
 import baselines
 import data
 import gan
@@ -16,6 +12,10 @@ import vae
 from support import runs
 from support.errors import InputError
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
+from torch.distributions import Normal, kl_divergence
 
 FLAGS = ["--dataset", "mnistcorr", "--preset", "demo", "--corr", "0.95", "--device", "cpu"]
 CAUSAL = ["chvae", "causalgan"]

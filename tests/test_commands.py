@@ -4,13 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from PIL import Image
-
 import baselines
 import gan
 from support.errors import InputError
 from tools import compare
+
+import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,15 +1,15 @@
 import json
 
+import data
+from support import files, flags, show, sources
+from support.errors import InputError
+from support.settings import Choice, strength
+
 import numpy as np
 import pytest
 import torch
 from helpers import load_set
 from PIL import Image
-
-import data
-from support import files, flags, show, sources
-from support.errors import InputError
-from support.settings import Choice, strength
 
 
 @pytest.fixture

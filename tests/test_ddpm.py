@@ -1,13 +1,13 @@
 import math
 from dataclasses import replace
 
-import pytest
-import torch
-
 import data
 import ddpm
 from data import Labels, Layout, Split
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
 
 DEMO = replace(ddpm.PRESETS["demo"], guidance=1.0)
 TARGETS = ["v", "epsilon", "y"]
@@ -19,13 +19,13 @@ def labels(n):
 
 
 def exact_network(predict, means, std):
-    """The guess at y of a perfect network, when each pixel is N(mean, std²), for one of these means.
+    """A perfect network's guess at y, if each pixel is N(mean, std²) for one of these means.
 
     The first mean has the chance 0.3 and the second 0.7.
     """
     means, log_prior = torch.tensor(means), torch.tensor([0.3, 0.7]).log()
 
-    def net(y_t, t, x, keep=1):
+    def net(y_t, t, x, label_mask=1):
         signal, noise = ddpm.signal_and_noise(t)
         variance, offset = (signal * std) ** 2 + noise**2, y_t - signal * means
         chance = (log_prior - offset**2 / (2 * variance)).softmax(-1)
@@ -49,7 +49,7 @@ def test_the_loss_is_the_squared_error_in_what_the_network_predicts(predict):
     batch = Split(**vars(labels(64)), images=torch.full((64, 1, 1, 1), 255, dtype=torch.uint8))
     s = replace(DEMO, predict=predict)
 
-    def off_by_a_half(y_t, t, x, keep):
+    def off_by_a_half(y_t, t, x, label_mask):
         signal, noise = ddpm.signal_and_noise(t)
         epsilon = (y_t - signal) / noise  # Eq. 7, with y = 1
         right = {"epsilon": epsilon, "v": signal * epsilon - noise}[predict]
@@ -58,13 +58,21 @@ def test_the_loss_is_the_squared_error_in_what_the_network_predicts(predict):
     assert ddpm.denoising_loss(off_by_a_half, batch, s) == pytest.approx(0.25, rel=1e-3)
 
 
+def test_an_image_is_noised_as_equation_7_says():
+    white = Split(**vars(labels(4000)), images=torch.full((4000, 1, 1, 1), 255, dtype=torch.uint8))
+    seen = []
+    ddpm.denoising_loss(lambda y_t, t, x, label_mask: seen.extend([y_t, t]) or y_t, white, DEMO)
+    signal, noise = ddpm.signal_and_noise(seen[1])
+    assert torch.std_mean((seen[0] - signal) / noise) == pytest.approx((1, 0), abs=0.04)
+
+
 def test_photos_are_trained_at_the_levels_that_settle_their_grain():
     """A sampler's steps at levels that were never trained wipe the grain away."""
     batch = Split(**vars(labels(20_000)), images=torch.zeros(20_000, 1, 1, 1, dtype=torch.uint8))
     drawn = []
     for dataset in "cmnist", "ccifar":
         s = ddpm.preset("small", dataset)
-        ddpm.denoising_loss(lambda y_t, t, x, keep: drawn.append(t) or y_t, batch, s)
+        ddpm.denoising_loss(lambda y_t, t, x, label_mask: drawn.append(t) or y_t, batch, s)
     digits, photos = ((t < 50).float().mean() for t in drawn)
     assert digits < 0.02 and photos > 0.07
 
@@ -106,8 +114,8 @@ def test_a_thousand_steps_visit_every_level():
 
 @pytest.mark.parametrize("guidance, expected", [(1, 0.3), (2, 0.5)])
 def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected):
-    def net(y_t, t, x, keep=1):  # the image is 0.3 given its labels, and 0.1 without
-        return exact_network("y", [0.3 if keep else 0.1] * 2, 0)(y_t, t, x)
+    def net(y_t, t, x, label_mask=1):  # the image is 0.3 given its labels, and 0.1 without
+        return exact_network("y", [0.3 if label_mask else 0.1] * 2, 0)(y_t, t, x)
 
     s = replace(DEMO, guidance=guidance, sample_steps=1)
     y = ddpm.reverse_process(net, labels(3), ONE_PIXEL, s)
@@ -117,20 +125,29 @@ def test_guidance_extends_the_difference_that_the_labels_make(guidance, expected
 def test_guidance_leaves_the_fine_levels_alone():
     seen, s = {0: [], 1: []}, replace(DEMO, guidance=2)
     ddpm.reverse_process(
-        lambda y_t, t, x, keep=1: seen[keep].append(int(t)) or y_t, labels(1), ONE_PIXEL, s
+        lambda y_t, t, x, label_mask=1: seen[label_mask].append(int(t)) or y_t,
+        labels(1),
+        ONE_PIXEL,
+        s,
     )
     assert seen[0] == [t for t in seen[1] if t >= ddpm.FINE] and 0 < len(seen[0]) < len(seen[1])
 
 
-def test_the_adapters_do_not_give_a_hidden_x1_away(digits):
+def test_a_hidden_x1_reaches_the_guess_only_as_a_change_of_colour(digits):
     model = ddpm.ProReGen(digits.layout, DEMO)
     model.m.copy_(torch.eye(10))
-    for weight in [*model.res["adapters"].parameters(), *model.res["grain"].parameters()]:
+    for weight in model.res.parameters():
         torch.nn.init.normal_(weight, std=0.1)
-    x = Labels(torch.tensor([1, 2]), torch.tensor([3, 3]), torch.empty(2, 0))
+    x, tinted = Labels(torch.tensor([1, 2]), torch.tensor([3, 3]), torch.empty(2, 0)), []
     y_t, t = torch.randn(1, 3, 28, 28).expand(2, -1, -1, -1), torch.tensor([300])
-    assert torch.allclose(*model.predict(y_t, t, x, keep=0), atol=1e-4)
-    assert not torch.allclose(*model.predict(y_t, t, x), atol=0.1)
+    model.res["tint"].register_forward_hook(lambda net, args, out: tinted.append((args[0], out)))
+    model.predict(y_t, t, x, label_mask=0), model.predict(y_t, t, x)
+    (hidden, change), (shown, _) = tinted
+    assert torch.allclose(*hidden, atol=1e-4) and not torch.allclose(*shown, atol=0.1)
+    # One 3 × 3 matrix, the same at every pixel, accounts for all that the tint does.
+    pixels, change = (hidden + 1).flatten(2).mT.double(), change.flatten(2).mT.double()
+    assert torch.allclose(pixels @ torch.linalg.lstsq(pixels, change).solution, change, atol=1e-4)
+    assert not torch.allclose(*change, atol=0.01)
 
 
 @pytest.mark.parametrize("inject", [True, False])

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-import torch
-from helpers import run
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
 import gan
 from support import capture, devices, notebook
 from support.errors import InputError
 from tools import check, estimate, scripts
 from tools.rehearsal import Rehearsal, made_up
+
+import pytest
+import torch
+from helpers import run
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).parent.parent
 
@@ -54,13 +54,13 @@ class Tape(TorchDispatchMode):
         self.is_fresh = False
 
 
-@pytest.mark.parametrize("name", scripts.OURS)
+@pytest.mark.parametrize("name", [*scripts.OURS, "published"])
 def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, monkeypatch, name):
     monkeypatch.setattr(capture, "CudaGraph", Tape)
     monkeypatch.setattr(capture, "WARM_UP", 1)
-    s = replace(scripts.OURS[name].preset("demo", "cmnist"), batch2=2, steps2=10)
+    s = replace(scripts.named(name, {"model": "gan"}).preset("demo", "cmnist"), batch2=2, steps2=10)
     s = replace(s, steps1=10 * bool(s.steps1))  # so that the rates fall meanwhile
-    s = replace(s, lr_res=2e-4, lr_d_res=2e-4) if name == "gan" else s  # or rounding snowballs
+    s = replace(s, lr_res=2e-4, lr_d_res=2e-4) if s.model == "gan" else s  # or rounding snowballs
     eager, graph = (check.losses_of(s, Rehearsal("cpu", 10, capture=on)) for on in (False, True))
     torch.testing.assert_close(graph, eager, rtol=1e-2, atol=1e-3)
     assert len(graph.unique()) > len(graph) / 2
@@ -122,8 +122,18 @@ def card(monkeypatch):
 def test_a_card_that_torch_cannot_use_stops_the_grid_with_its_remedy(card, capsys, line, remedy):
     card(line)
     with pytest.raises(InputError, match=f"driver {line.split(', ')[1]}.*{remedy}.*\nPRESET=small"):
-        check.main(["--find-preset"])
+        check.main(["--find-jobs"])
     assert devices.device_named("auto").type == "cpu" and remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "preset, cores, gib, jobs", [("small", 16, 78, 16), ("small", 16, 10, 3), ("paper", 16, 8, 1)]
+)
+def test_the_jobs_fit_the_cores_and_the_card(monkeypatch, preset, cores, gib, jobs):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gib * 2**30, 80 * 2**30))
+    assert check.jobs_for(preset, torch.device("cuda", 0)) == jobs
+    assert check.jobs_for(preset, torch.device("cpu")) == cores
 
 
 def test_mps_is_the_default_where_it_is_and_refuses_compile(monkeypatch):

@@ -3,9 +3,9 @@
 import importlib
 import re
 
-import pytest
-
 from tools import rows, tables
+
+import pytest
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

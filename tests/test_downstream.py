@@ -1,12 +1,13 @@
 import json
 from pathlib import Path
 
+import data
+from beyond import verdict
+from support import runs
+from tools import downstream
+
 import pytest
 import torch
-
-import data
-from support import runs, verdict
-from tools import downstream
 
 
 def test_perfect_samples_help_the_classifier(digits, monkeypatch):

@@ -4,17 +4,17 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import data
+from beyond import edit, edit_files
+from support import runs, show
+from support.errors import InputError
+
 import numpy as np
 import pytest
 import torch
 from helpers import InMemory, changed, interrupt, run
 from PIL import Image
 from test_folders import load, picture, table, write
-
-import data
-from beyond import edit, edit_files
-from support import runs, show
-from support.errors import InputError
 
 FOLDER = ["--dataset", "set", "--attributes", "shape", "ground", "--corr", "natural"]
 FAST = ["--ema", "0"]  # so that four steps show in the edits

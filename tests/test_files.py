@@ -4,15 +4,15 @@ import errno
 import os
 from pathlib import Path
 
-import pytest
-import torch
-from helpers import run
-
 import data
 import gan
 from support import files
 from support.errors import InputError
 from support.notebook import Notebook
+
+import pytest
+import torch
+from helpers import run
 
 fcntl = pytest.importorskip("fcntl")
 

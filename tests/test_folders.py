@@ -5,17 +5,18 @@ import json
 import unicodedata
 from pathlib import Path
 
+import data
+import gan
+import metrics
+from support import pictures
+from support.errors import InputError
+from support.own import holdout
+
 import numpy as np
 import pytest
 import torch
 from helpers import load_set
 from PIL import Image, ImageCms, ImageEnhance, ImageOps
-
-import data
-import gan
-import metrics
-from support import holdout, pictures
-from support.errors import InputError
 
 N = 40
 PAIRS = [("ab"[i % 2], "uv"[(i % 2 + (i % 8 > 5)) % 2]) for i in range(N)]

@@ -1,12 +1,12 @@
 import math
 from dataclasses import replace
 
-import pytest
-import torch
-
 import data
 import gan
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
 
 DEMO = gan.PRESETS["demo"]
 
@@ -32,15 +32,30 @@ def test_a_relativistic_loss_ignores_an_offset_in_the_scores(digits, monkeypatch
 
 def test_the_penalty_is_half_the_squared_slope():
     y = torch.rand(4, 3, requires_grad=True)
-    assert gan.slope_penalty(y @ torch.tensor([1.0, 2, 2]), y).item() == pytest.approx(4.5)
+    assert gan.r1_penalty(y @ torch.tensor([1.0, 2, 2]), y).item() == pytest.approx(4.5)
 
 
-def test_stage_two_learns_to_use_the_frozen_discriminator(digits):
-    model = Rehearsal("cpu", 5).rehearse(digits.layout, digits.train, replace(DEMO, steps1=0))
-    x = digits.train[:2]
-    args = data.to_float(x.images), gan.residual(model.m, x), x
-    low, high = (model.res.D(*args, lambda y, score=score: score) for score in (0, 100))
-    assert (low - high)[:, 0].abs().min() > 0.01
+def test_the_frozen_discriminator_judges_the_image_that_d_res_makes(digits):
+    D_res, x, judged = gan.ResidualDiscriminator(digits.layout, DEMO), digits.train[:2], []
+    args = data.to_float(x.images), gan.residual(torch.eye(10).roll(1, 0), x), x
+    torch.nn.init.normal_(D_res.to_pixels.weight)
+    torch.nn.init.constant_(D_res.frozen_weight, 2)
+    low, high = (D_res(*args, lambda y, logit=logit: judged.append(y) or logit) for logit in (0, 5))
+    torch.testing.assert_close(high - low, torch.tensor([[0.3 * 2 * 5, 0]] * 2))
+    assert (judged[0] - args[0]).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_g_res_learns_from_the_frozen_discriminator_unless_that_is_ablated(digits, is_asked):
+    s, learnt = replace(DEMO, steps1=0, frozen_discriminator=is_asked), []
+    for sign in 1, -1:
+        torch.manual_seed(0)
+        model = gan.ProReGen(digits.layout, s)
+        torch.nn.init.ones_(model.res.D.frozen_weight)
+        model.mjr.D.score.weight.detach().mul_(100 * sign)
+        gan.train(model, digits.train, s, Rehearsal("cpu", 1))
+        learnt.append(model.res.G.to_pixels.weight.sign())  # Adam's first step is the sign
+    assert (learnt[0] != learnt[1]).float().mean() > 0.5 if is_asked else torch.equal(*learnt)
 
 
 def test_two_colours_leave_every_pixel_on_one_line(digits):
@@ -85,13 +100,24 @@ def test_one_block_sees_only_a_patch(digits, blocks):
         gan.Trunk(digits.layout, replace(DEMO, head_blocks=blocks), 8),
         torch.rand(1, 3, 28, 28),
     )
-    trunk(trunk.patches(y.requires_grad_()))[0, :, 14, 14].sum().backward()
+    trunk.add_context(trunk.patches(y.requires_grad_()))[0, :, 14, 14].sum().backward()
     assert (y.grad[0, 0].count_nonzero() == 9) == (blocks == 1)
 
 
 def test_the_head_adds_the_noise_of_the_x2_that_is_asked_for(digits):
     head, x = gan.ResidualGenerator(digits.layout, DEMO), data.every_pair(digits.layout, 1)[1:4]
-    head.grain.detach()[1, 0] = head.grain.detach()[2, 1] = 0.1
+    head.noise_scales.detach()[1, 0] = head.noise_scales.detach()[2, 1] = 0.1
     even, specks, plain = head(torch.zeros(3, 3, 28, 28), gan.residual(torch.eye(10), x), x)
     assert even.std().item() == pytest.approx(0.1, abs=0.01) and not plain.any()
     assert specks.abs().median() < even.abs().median() / 2 and specks.max() > 2 * even.max()
+
+
+def test_d_res_is_rewarded_for_real_images_and_g_res_for_fakes(digits, monkeypatch):
+    s, seen, forward = replace(DEMO, steps1=0, r1=0), [], gan.ResidualDiscriminator.forward
+    monkeypatch.setattr(
+        gan.ResidualDiscriminator, "forward", lambda *a: seen.append(forward(*a)) or seen[-1]
+    )
+    (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, s)
+    real, fake, fake_again = (logits.detach() for logits in seen)
+    assert run.losses[0]["loss_d"] == pytest.approx(-2 * (real - fake).sigmoid().log().mean())
+    assert run.losses[0]["loss_g"] == pytest.approx(-(fake_again - real).sigmoid().log().mean())

@@ -16,7 +16,7 @@ LEVELS |= {"baselines": 4, "beyond": 5, "tools": 6}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for name in LEVELS
-    for path in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/[!_]*.py"))
+    for path in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/[!_]*.py"))
 }
 
 
@@ -37,6 +37,30 @@ def test_imports_point_down_and_never_in_a_circle():
     for module, used in graph.items():
         assert all(LEVELS[u.split(".")[0]] <= LEVELS[module.split(".")[0]] for u in used), module
     assert graph["vae"] == graph["gan"] == graph["ddpm"] == {"data", "metrics"}
+
+
+def test_a_run_on_a_built_in_set_loads_neither_the_reader_nor_anything_above_it(judge):
+    program = """
+import os, sys
+
+class Watching:
+    def find_spec(self, name, *rest):
+        if name == "torch":
+            print("spin", os.environ.get("GOMP_SPINCOUNT"))
+
+sys.meta_path.insert(0, Watching())
+import gan
+gan.metrics.oracle_steps = lambda dataset: 600  # so that the tests' own oracle is found
+gan.SCRIPT.main("--preset demo --corr 0.95 --steps1 2 --steps2 2 --samples 100".split())
+print(*sys.modules)
+"""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("GOMP", "OMP_WAIT"))}
+    command, env = [sys.executable, "-c", program], env | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    loaded = FILES.keys() & result.stdout.splitlines()[-1].split()
+    assert "metrics" in loaded and len(loaded) <= 16
+    assert not any(name.startswith(("support.own", "beyond", "tools")) for name in loaded)
+    assert result.stdout.split()[1].isdecimal()  # the threads' wait is set before torch reads it
 
 
 def test_a_changed_copy_of_a_script_runs_its_own_code_without_the_rest(judge):

@@ -3,17 +3,17 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import data
+import metrics
+from support import inception, show
+from support.errors import InputError
+
 import numpy as np
 import pytest
 import torch
 import torchvision
 from scipy.spatial.distance import cdist
 from scipy.stats import binomtest
-
-import data
-import metrics
-from support import inception, show
-from support.errors import InputError
 
 CPU = torch.device("cpu")
 

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-import pytest
-import torch
-
 import baselines
 import data
 import metrics
 from data import Labels, Layout, Split
 from tools import scripts
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
 
 
 class Watching(Rehearsal):

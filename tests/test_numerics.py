@@ -1,4 +1,4 @@
-"""The frozen numbers. Whoever changes one reruns every row of docs/results.jsonl that depends on it.
+"""The frozen numbers. Whoever changes one reruns the rows of docs/results.jsonl that depend on it.
 
     PYTHONPATH=. python tests/test_numerics.py    # record tests/numerics.json again
 
@@ -14,15 +14,15 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-import pytest
-import torch
-
 import data
 import metrics
 from support import sources
 from support.settings import Choice, RunSettings
 from tools import scripts
 from tools.rehearsal import Rehearsal
+
+import pytest
+import torch
 
 RECORDED = Path(__file__).with_name("numerics.json")
 SETS = {
@@ -142,7 +142,11 @@ def of_a_set(name):
 def of_the_judge(name):
     built = dataset(name)
     parts = {key: part for key, part in vars(built).items() if isinstance(part, data.Split)}
-    few = {key: with_exact_pixels(part[:: len(part) // 150 + 1]) for key, part in parts.items()}
+    each = 200 // (built.layout.n1 * built.layout.n2)
+    few = {
+        key: with_exact_pixels(part[data.rank_within(built.layout.pair(part)) < each])
+        for key, part in parts.items()
+    }
     with (
         in_float64(),
         torch.random.fork_rng([]),
@@ -150,7 +154,7 @@ def of_the_judge(name):
         patch.object(metrics.files, "cached", lambda path, sources, make: make()),
     ):
         judge = metrics.Judge(replace(built, **few), Path(), "cpu")
-        scores = judge.score(few["train"].join(few["oracle_train"]))["minority"]
+        scores = judge.score(few["oracle_train"])["minority"]
     keys = "correctness", "frechet", "coverage", "density", "memorisation"
     return {"recipe": {}, "numbers": [scores[key] for key in keys]}
 

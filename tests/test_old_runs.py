@@ -6,17 +6,17 @@ import shutil
 import tarfile
 from pathlib import Path
 
-import numpy as np
-import pytest
-import torch
-from helpers import contents
-from PIL import Image
-
 import data
 import gan
 import metrics
 from support import runs
 from tools import api, export, rows
+
+import numpy as np
+import pytest
+import torch
+from helpers import contents
+from PIL import Image
 
 
 def listed(archive):
@@ -67,7 +67,8 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
         assert contents(run)[f"checkpoint-format{state['format']}.pt"] == before["checkpoint.pt"]
         assert runs.load_results(run)["format"] == runs.FORMAT
         if (
-            state["settings"]["method"] == "proregen"
+            state["settings"]["method"] in ("proregen", "published")
+            and "single" not in run.name
             and state["step"] >= state["settings"]["steps1"]
         ):
             assert all(w.equal(stage_one(run)[name]) for name, w in runs.stage_one(state).items())
@@ -75,15 +76,16 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
 
     main(["--out", str(run)])
     assert contents(run) == before
-    if state["settings"]["model"] != "edit":  # whose sample had unchanged images among its edits
-        main(["--sample", str(run), "--samples", "4"])
+    is_editor = state["settings"]["model"] == "edit"
+    if not is_editor or state["format"] == 3:  # earlier, its sample had unchanged images too
+        main(["--sample", str(run), "--samples", "4", *["--anyway"] * is_editor])
         assert_same_pixels(run.name)
     metrics.main([str(run)])
     again, first = rows.read(run)
     assert again["minority"]["n_judged"] > 0 and rows.experiment_of(again) == rows.experiment_of(
         first
     )
-    if state["settings"]["model"] != "edit" and "single" not in run.name:
+    if not is_editor and "single" not in run.name:
         main(["--stage1", str(run), "--samples", "4", "--out", "new"])
         assert all(w.equal(stage_one(Path("new"))[name]) for name, w in stage_one(run).items())
 
@@ -122,3 +124,20 @@ def test_an_old_run_that_lacks_only_its_scores_gets_them_in_its_own_format(forma
     gan.SCRIPT.main(["--out", "runs/gan-plus"])
     assert Path("runs/gan-plus/checkpoint.pt").read_bytes() == before
     assert "format 2, plus" in rows.experiment_of(rows.read(Path("runs/gan-plus"))[0]).changes
+
+
+def test_a_run_of_format_3_is_todays_unless_its_stage_two_has_changed(unpacked, hasty_oracle):
+    shutil.copytree(unpacked[ARCHIVES[2]], ".", dirs_exist_ok=True)
+    marked = {
+        run.name
+        for run in rows.run_folders(Path("runs"))
+        if "format 3" in rows.experiment_of(rows.read(run)[0]).changes
+    }
+    assert marked == {"ddpm-epsilon", "ddpm-v"} | {
+        run.name for run in rows.run_folders(Path("runs")) if "published" in run.name
+    }
+    before = runs.load_checkpoint(Path("runs/gan-in-stage-2"))
+    gan.SCRIPT.main(["--out", "runs/gan-in-stage-2", "--steps2", "6"])
+    log = runs.load_checkpoint(Path("runs/gan-in-stage-2"))["log"]
+    assert log[:3] == before["log"] and log[-1]["step"] == 10  # its stage II was not begun again
+    assert api.load("runs/gan").sample(0, "blue", 1).equal(api.load("runs/gan").sample(0, 6, 1))

@@ -8,18 +8,19 @@ import unicodedata
 from pathlib import Path
 from unittest.mock import Mock
 
+import baselines
+import data
+import gan
+import metrics
+from support import pictures, runs
+from support.errors import InputError
+from support.own import folder
+
 import numpy as np
 import pytest
 import torch
 from helpers import load_set
 from PIL import Image
-
-import baselines
-import data
-import gan
-import metrics
-from support import folder, pictures, runs
-from support.errors import InputError
 
 # Two species share one usual background, and no owl is on snow.
 PAIRS = {

@@ -3,15 +3,15 @@
 import colorsys
 from types import SimpleNamespace
 
+import data
+from support import sources
+from support.errors import InputError
+
 import numpy as np
 import pytest
 import torch
 from helpers import load_set
 from PIL import Image
-
-import data
-from support import sources
-from support.errors import InputError
 
 
 def counts(dataset, part="train"):

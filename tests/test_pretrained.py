@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-import pytest
-import torch
-from helpers import contents, run
-from test_folders import table, write
-
 import baselines
 import data
 from support import runs
 from support.errors import InputError
 from tools import api, export
+
+import pytest
+import torch
+from helpers import contents, run
+from test_folders import table, write
 
 SHIPPED = Path(__file__).parent.parent / "assets/pretrained"
 

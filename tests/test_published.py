@@ -1,10 +1,7 @@
 """The networks as the paper has them, and the ablation that only they have."""
 
+from collections import Counter
 from dataclasses import replace
-
-import pytest
-import torch
-from helpers import changed, run
 
 import data
 import ddpm
@@ -12,7 +9,12 @@ import gan
 from beyond import published
 from support import runs
 from support.errors import InputError
+from support.settings import marked
 from tools.rehearsal import Rehearsal, made_up
+
+import pytest
+import torch
+from helpers import InMemory, changed, run
 
 
 @pytest.mark.parametrize(
@@ -64,17 +66,46 @@ def test_it_borrows_the_scripts_stage_one(tiny_presets, quick_runs):
         run(gan, "c", "--stage1", "ours", "--single-stage", method="published")
 
 
-def test_in_one_stage_everything_moves_and_only_the_minority_meets_the_heads(digits):
-    s, rows = replace(published.preset("gan", "demo", "cmnist"), single_stage=True, batch1=64), []
+def test_one_stage_has_the_batches_and_the_rates_of_two_but_freezes_nothing(digits, monkeypatch):
+    s = replace(published.preset("gan", "demo", "cmnist"), steps1=12, steps2=4, batch1=6, batch2=3)
+    found, descend = {}, published.descend
+    for single in False, True:
+        model, batches, rates = published.Gan(digits.layout, s), [], []
+
+        def noting(player, loss, decay, model=model, rates=rates):
+            before = model.mjr.G.colours.weight.clone()
+            descend(player, loss, decay)
+            moved = not before.equal(model.mjr.G.colours.weight)
+            rates.append((player[-1][0].param_groups[0]["lr"], moved))
+
+        monkeypatch.setattr(published, "descend", noting)
+        model.mjr.c = lambda x, c=model.mjr.c, batches=batches: batches.append(x) or c(x)
+        published.train(model, digits.train, replace(s, single_stage=single), InMemory())
+        kinds = {id(x): tuple(digits.layout.is_majority(x).tolist()) for x in batches}
+        assert Counter(kinds.values()) == {(True,) * 6: 12, (False,) * 3: 4}
+        assert rates[0][0] == s.lr_d_res and rates[-1][0] <= s.lr_res / 2
+        found[single] = any(moved for _, moved in rates)
+    assert found == {False: False, True: True}
+
+
+def test_its_diffusion_has_the_stage_one_and_the_sampler_of_its_rivals():
+    for dataset in data.BUILDERS:
+        ours, theirs = ddpm.preset("small", dataset), published.preset("ddpm", "small", dataset)
+        differ = {key for key, value in vars(ours).items() if vars(theirs)[key] != value}
+        assert differ - {"method"} <= marked(ours, "stage II")
+
+
+def test_stage_two_draws_z_from_the_whole_prior_and_never_hides_gamma(digits):
+    s, drawn = replace(published.preset("gan", "demo", "cmnist"), steps1=0, batch2=64), []
     model = published.Gan(digits.layout, s)
-    model.res.G.register_forward_pre_hook(lambda net, inputs: rows.append(inputs[2]))
-    before = {name: w.clone() for name, w in model.state_dict().items()}
-    published.train(model, digits.train, s, Rehearsal("cpu", 3))
-    assert 0 < sum(map(len, rows)) < 30 and not any(
-        digits.layout.is_majority(x).any() for x in rows
-    )
-    assert changed({"weights": before}, {"weights": model.state_dict()}) >= {
-        "mjr.D.score.weight",
-        "res.G.last.weight",
-        "res.D.last.weight",
-    }
+    model.mjr.G_ema.register_forward_pre_hook(lambda net, inputs: drawn.append(inputs[0].std()))
+    published.train(model, digits.train, s, Rehearsal("cpu", 1))
+    assert drawn == [pytest.approx(1, abs=0.05)] and s.spread < 0.9
+
+    model = published.Diffusion(digits.layout, published.preset("ddpm", "demo", "cmnist"))
+    assert model.condition(digits.train[:4], label_mask=0).any(1).all()
+
+
+def test_a_setting_of_our_stage_two_alone_is_refused():
+    with pytest.raises(InputError, match="r1 would change nothing in published"):
+        published.main(["--model", "gan", "--r1", "1"])

@@ -4,13 +4,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-from helpers import contents, run
-
 import data
 import gan
 import metrics
 from tools import rejudge
+
+import pytest
+from helpers import contents, run
 
 
 def test_the_second_oracle_is_another_network_and_tells_right_from_wrong(

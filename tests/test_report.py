@@ -5,11 +5,12 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
 import gan
+from support import runs
 from support.errors import InputError
 from tools import plots, report, rows, tables
+
+import pytest
 
 PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
 
@@ -20,7 +21,7 @@ def row(correctness=0.5, features="oracle", **settings):
         vars(replace(gan.PRESETS["small"], **settings)),
         features,
     )
-    result["format"] = 3
+    result["format"] = runs.FORMAT
     result["minority"] |= {
         "correctness": correctness,
         "memorisation": 0,
@@ -82,11 +83,21 @@ def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
     assert grid.images
 
 
-def test_a_run_of_other_code_stays_out_of_the_grid():
-    for name, code in ("new", gan.SCRIPT.code()), ("old", "123abc"):
-        Path("runs", name).mkdir(parents=True)
-        Path("runs", name, "results.json").write_text(json.dumps(row() | {"code": code}))
-    assert [e.changes for e in rows.pool(rows.read(Path("runs")))] == ["", "code=123abc"]
+def test_a_run_of_other_code_in_either_stage_stands_apart_under_its_folders_hash():
+    now = gan.SCRIPT.code()
+    made_of = [{"code": a, "stage1_code": b} for a, b in ((now, now), ("old", now), (now, "old"))]
+    for i, codes in enumerate(made_of):
+        Path("runs", str(i)).mkdir(parents=True)
+        Path("runs", str(i), "results.json").write_text(json.dumps(row() | codes))
+    changes = [e.changes for e in rows.pool(rows.read(Path("runs")))]
+    assert changes == ["", *map(runs.code_label, made_of[1:])] and len(set(changes)) == 3
+
+
+def test_runs_on_different_copies_of_a_set_are_not_averaged():
+    found = [
+        row(seed=i) | {"source": source} for i, source in enumerate(["JPEG", "JPEG", "batches"])
+    ]
+    assert {e.changes: len(r) for e, r in rows.pool(found).items()} == {"": 2, "batches": 1}
 
 
 def test_bad_input_is_named_and_loses_nothing(page):

@@ -8,14 +8,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-from torch import nn
-
 import data
 import metrics
-from support import flags, runs
-from tools import estimate, report, scripts
-from tools.rows import experiment_of
+from tools import grid, missing, report, rows
+
+import pytest
+from torch import nn
 
 ROOT = Path(__file__).parent.parent
 PYTHON = ".venv/bin/python"
@@ -28,6 +26,7 @@ def run_all():
     (clone / ".venv/bin").mkdir(parents=True)
     (clone / PYTHON).write_text(
         '#!/bin/bash\necho "$*" >>calls\n'
+        "[[ $* != *--find-jobs ]] || { echo 3; exit; }\n"
         "[[ $* != *check* || $* == *--capture ]] || cat >/dev/null\n"
         '[[ $* != *"${FAIL:-none}"* ]]\n'
     )
@@ -36,7 +35,10 @@ def run_all():
     for name in "pyproject.toml", ".venv/installed.toml":
         (clone / name).touch()
 
+    Path("data/celeba").mkdir(parents=True)
+
     def run(*args, **env):
+        env = {"PROREGEN_DATA": str(Path("data").resolve())} | env
         unset = dict.fromkeys(("DATASET", "FAMILY", "SEEDS", "PRESET", "JOBS", "OWN_PYTHON"), "")
         command, env = ["bash", clone / "run_all.sh", *args], os.environ | unset | env
         return subprocess.run(command, env=env, capture_output=True, text=True)
@@ -56,37 +58,25 @@ def parsed(command):
 
 def call(line, run):
     """As a shell would, with `run` for each command: first those in $( ), which name a folder."""
-    line = re.sub(r"\$\((.*?)\)", lambda inner: str(run(inner[1])), line)
+    if " && { " in line:
+        return [call(part, run) for part in line.removesuffix("; }").split(" && { ")]
+    while "$(" in line:  # the innermost first
+        line = re.sub(r"\$\(([^()]*)\)", lambda inner: str(run(inner[1])), line)
     if line.startswith("run="):
         line = line.partition("|| ")[2].replace("$run", line[4:].partition(";")[0])
     return run(line)
 
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
-def test_each_run_has_its_own_folder_and_needs_only_earlier_waves(run_all, preset, monkeypatch):
-    monkeypatch.setattr(runs, "code_of", lambda files: "")
-    folders, earlier, experiments = [], set(), set()
-    parser = flags.parser_for("", *estimate.KINDS)
-
-    def read(command):
-        """A run's name does not depend on where its stage I comes from."""
-        name, words = parsed(command.partition(" --stage1 ")[0])
-        if name.startswith(("tools", "metrics")):
-            return None
-        values = vars(parser.parse_args(words))
-        command = scripts.named(name.removeprefix("beyond."), values).read(values)
-        if values.get("where"):
-            assert command.folder in earlier
-        else:
-            folders.append(command.folder)
-            experiments.add(experiment_of({"format": 3, "settings": vars(command.settings)}))
-        return command.folder
-
+def test_each_run_is_listed_once_and_needs_only_earlier_waves(run_all, preset):
+    names, earlier = [], set()
     for wave in "12":
-        for line in run_all("list", wave, PRESET=preset, SEEDS="1").stdout.splitlines():
-            call(line, read)
-        earlier |= set(folders)
-    assert len(set(folders)) == len(folders)
+        lines = run_all("list", wave, PRESET=preset, SEEDS="1").stdout.splitlines()
+        assert all(grid.needed_by(line) in (earlier or {None}) for line in lines)
+        earlier = set(lines)
+        names += [grid.run_of(line) for line in lines if not line.startswith("run=")]
+    assert len(set(names)) == len(names)
+    experiments = {e for e, _ in names}
     cells = {e for name in data.BUILDERS for line in report.lines_of(preset, name) for e in line}
     plain = {e for e in experiments if not e.changes and e.model != "edit"}
     assert {e for e in plain if not e.corr.startswith("0.999")} == cells
@@ -108,7 +98,8 @@ def test_each_kind_of_line_runs(
     listed = listed.replace("tools.downstream", "tools.downstream --steps 10")
     for line in (kinds := dict.fromkeys(listed.splitlines())):
         call(line, run)
-    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) > 15
+    scorings = sum(" && " in line for line in kinds)
+    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) + scorings > 15
 
 
 def test_the_grid_is_narrowed_by_dataset_family_and_seed(run_all):
@@ -121,6 +112,7 @@ def test_the_grid_is_narrowed_by_dataset_family_and_seed(run_all):
 @pytest.mark.parametrize("jobs", ["1", "4"])
 def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
     narrowed = {"PRESET": "small", "DATASET": "ccifar celeba", "SEEDS": "0"}
+    narrowed["PROREGEN_DATA"] = "no celeba"
     failing = "ddpm.py --dataset ccifar --preset small --corr 0.9 --seed 0"
     result = run_all(**narrowed, JOBS=jobs, FAIL=failing)
     listed = run_all("list", **narrowed).stdout.replace(f"{PYTHON} ", "").splitlines()
@@ -128,7 +120,7 @@ def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
     assert [call.split()[1] for call in calls()[:2]] == ["tools.check"] * 2
     ran = [call.removesuffix(" --stage1 ") for call in ran if "--where" not in call]
     listed = [line.partition(" --stage1 ")[0] for line in listed]
-    assert sorted(ran) == sorted(line for line in listed if "celeba" not in line) != sorted(listed)
+    assert sorted(ran) == sorted(listed) and not any("celeba" in line for line in listed)
     assert last == "-m tools.claims runs" and f"{len(ran)} runs lie ahead" in result.stdout
     summary, failed = result.stdout.splitlines()[-2:]
     assert "failed: 1. Skipped CelebA" in summary and failed == f"{PYTHON} {failing}"
@@ -139,7 +131,7 @@ def test_a_failure_is_named_at_the_end_and_stops_nothing(run_all, jobs):
     "args, env, cause",
     [
         (["dmeo"], {}, "dmeo"),
-        (["list", "4"], {}, "no wave 4"),
+        (["list", "3"], {}, "no wave 3"),
         (["list"], {"PRESET": "big"}, "PRESET is big"),
         ([], {"DATASET": "mnist"}, "DATASET has 'mnist'"),
         ([], {"SEEDS": "0;ls"}, "SEEDS has '0;ls'"),
@@ -153,7 +145,7 @@ def test_it_refuses_what_it_does_not_know(run_all, args, env, cause):
 
 
 def test_the_papers_figures_come_first_seed_by_seed_and_the_report_after_each(run_all):
-    run_all(PRESET="small", DATASET="ccifar mnistcorr", SEEDS="0 1", FAIL="--capture")
+    run_all(JOBS="1", DATASET="ccifar mnistcorr", SEEDS="0 1", FAIL="--capture")
     parts = "\n".join(calls()[2:]).split("-m tools.report runs")[:8]
     assert all("--no-compile" in line for part in parts for line in part.strip().splitlines())
     found = [
@@ -179,3 +171,29 @@ def test_a_failed_check_stops_the_grid_and_an_own_python_is_used_as_it_is(run_al
     Path("a clone/.venv").rename("a clone/my env")
     result = run_all(PRESET="small", OWN_PYTHON="my env/bin/python", FAIL="tools.check")
     assert result.returncode != 0 and len(calls()) == 3 and not Path("a clone/.venv").exists()
+
+
+def test_by_default_the_preset_is_small_and_the_machine_says_how_many_jobs(run_all):
+    shown = run_all(DATASET="ccifar", FAMILY="edit", SEEDS="0").stdout
+    assert "Using the small preset" in shown and "3 at a time" in shown
+
+
+def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one(run_all):
+    lines = run_all("list", DATASET="cmnist", FAMILY="gan", SEEDS="0 1").stdout.splitlines()
+    assert set(everything := missing.missing(lines, {})) == set(lines)
+    assert list(everything.values()) == sorted(everything.values())
+    assert list(everything.values()).count(2) == 12  # two more strengths of five, and softer twice
+
+    def lacking(*done):
+        found = [{"format": 4, "settings": vars(grid.settings_of(line))} for line in done]
+        return missing.missing(lines, rows.pool([row | {"features": "oracle"} for row in found]))
+
+    ours, theirs = (
+        next(line for line in lines if re.search(rf"{name} .* 0\.98 --seed 0", line))
+        for name in ("python gan.py", "published")
+    )
+    left = list(lacking(ours))
+    assert everything[ours] == 1 and left.index(ours) == left.index(theirs) - 1
+    assert set(lines) - lacking(ours, theirs).keys() == {ours, theirs}
+    scored = [line for line in lacking(*lines) if grid.needed_by(line)]
+    assert scored == [line for line in everything if "run=" in line]  # a row lacks their scores

@@ -7,21 +7,21 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import pytest
-import torch
-from filelock import FileLock
-from helpers import DEMO, changed, contents, interrupt, run
-from PIL import Image
-
 import baselines
 import data
 import ddpm
 import gan
 import metrics
 import vae
-from support import runs
+from support import notebook, runs
 from support.errors import InputError
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from helpers import DEMO, changed, contents, interrupt, run
+from PIL import Image
 
 
 @pytest.fixture
@@ -184,7 +184,7 @@ def test_changed_code_trains_afresh_and_leaves_the_old_run_alone(family, monkeyp
     first = gan.SCRIPT.main(DEMO)
     files = contents(first)
     interrupt(gan, "half", 5)
-    monkeypatch.setattr(runs, "code_of", lambda files: "other")
+    monkeypatch.setattr(metrics.Script, "code", lambda script: "other")
     second = gan.SCRIPT.main(DEMO)
     assert second.name.startswith(f"{first.name}-code=") and contents(first) == files
     assert gan.SCRIPT.main([*DEMO, "--where"]) == second and not capsys.readouterr().err
@@ -193,14 +193,50 @@ def test_changed_code_trains_afresh_and_leaves_the_old_run_alone(family, monkeyp
     gan.SCRIPT.main(["--sample", str(first), "--samples", "1"])
 
 
-def test_only_what_the_code_does_counts_as_a_change():
-    def code(old, new):
-        assert old in (source := Path(gan.__file__).read_text("utf-8"))
-        Path("copy.py").write_text(source.replace(old, new), "utf-8")
-        return runs.code_of([Path("copy.py")])
+def test_a_change_to_the_scoring_scores_a_run_again_and_trains_nothing(family, monkeypatch):
+    folder = gan.SCRIPT.main(DEMO)
+    metrics.main([str(folder)])
+    before = contents(folder)
+    monkeypatch.setattr(metrics, "scoring_code", lambda: "other")
+    monkeypatch.setattr(metrics, "frechet_distance", lambda real, fake: 123.0)
+    assert runs.load_results(gan.SCRIPT.main(DEMO))["minority"]["frechet"] == 123
+    assert contents(folder)["checkpoint.pt"] == before["checkpoint.pt"]
+    assert before.keys() - contents(folder).keys() == {"results-oracle.json"}  # it was stale too
 
-    same = code("# Eq. 2", "# so"), code("the whole method", "all"), code("\n\n\n", "\n\n")
-    assert set(same) == {runs.code_of([Path(gan.__file__)])} != {code("softplus", "relu")}
+
+def test_checkpoints_follow_the_clock_and_the_log_its_steps(family, monkeypatch):
+    monkeypatch.setitem(gan.PRESETS, "demo", replace(gan.PRESETS["demo"], save_every=None))
+    monkeypatch.setattr(notebook, "LOG_EVERY", 2)
+    clock, saved, log, save = [0], [], notebook.Notebook.log, notebook.save_checkpoint
+    monkeypatch.setattr(notebook.time, "monotonic", lambda: sum(clock))
+    monkeypatch.setattr(notebook.Notebook, "log", lambda *a: clock.append(8) or log(*a))
+    monkeypatch.setattr(
+        notebook,
+        "save_checkpoint",
+        lambda run, state: saved.append(state["step"]) or save(run, state),
+    )
+    whole = run(gan, "a", "--steps1", "10")
+    assert saved == [0, 4, 8, 10, 14]  # after 32 seconds, and at the end of a stage
+    assert [row["step"] for row in whole["log"]] == [2, 4, 6, 8, 10, 12, 14]
+    interrupt(gan, "b", 7, "--steps1", "10")
+    assert runs.load_checkpoint(Path("b"))["step"] == 4
+    assert not changed(whole, again := run(gan, "b")) and len(again["log"]) == 7
+
+
+def test_a_colour_is_asked_for_by_name_or_number(digits):
+    by_name, by_number = (data.request(digits.layout, 0, x2, 1) for x2 in ("Blue", 6))
+    assert (
+        by_name.x2
+        == by_number.x2
+        == torch.tensor(data.PALETTE).sub(torch.eye(3)[2]).norm(dim=1).argmin()
+    )
+    assert data.request(data.swapped(digits).layout, "blue", 0, 1).x1 == 6
+    for layout, asked in (
+        (digits.layout, ("blue", 0)),
+        (replace(digits.layout, size=32), (0, "blue")),
+    ):
+        with pytest.raises(InputError, match="blue is out of range"):  # a digit, and own images
+            data.request(layout, *asked, 1)
 
 
 def test_set_overrides_any_setting(family):
@@ -220,6 +256,7 @@ def test_set_overrides_any_setting(family):
         ("--samples 1000001", "to 1,000,000"),
         ("--device cuda:99", "finds no cuda:99"),
         ("--set rate=1", "no setting rate.*lr_res"),
+        ("--set reader=2", "no setting reader"),
         ("--set lr_res", "KEY=VALUE"),
         ("--set batch1=0", "a whole number from 1"),
         ("--set batch1=1.5", "a whole number"),

@@ -3,17 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import pytest
-import torch
-from helpers import InMemory, changed, interrupt, run
-
 import data
 import ddpm
 import gan
 import metrics
 import vae
 from support import runs
+from tools import scripts
+from tools.rehearsal import Rehearsal
+
+import numpy as np
+import pytest
+import torch
+from helpers import InMemory, changed, interrupt, run
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 READ_THE_LABELS = {
@@ -33,11 +35,18 @@ READ_THE_LABELS = {
 def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
     before, after = run(family, "a", "--steps2", "0"), run(family, "b", "--lr-res", "0.3")
     heads = {name for name, w in after["weights"].items() if name.startswith("res.") and w.numel()}
-    cancelled = {"res.D.of_patches.bias", "res.D.of_shapes.bias"}  # by the relativistic loss
+    cancelled = {"res.D.patch_score.bias", "res.D.image_score.bias"}  # by the relativistic loss
     assert heads - cancelled <= changed(before, after) <= heads
     with np.load("a/samples.npz") as a, np.load("b/samples.npz") as b:
         same = (a["images"] == b["images"]).all((1, 2, 3))
         assert np.array_equal(same, a["x1"] == a["x2"])  # where γ = 0, stage I stands alone
+
+
+@pytest.mark.parametrize("method", ["proregen", "published"])
+def test_the_backbone_is_frozen_in_stage_two(family, digits, method):
+    s = scripts.of_run({"method": method, "model": family.Settings.model}).preset("demo", "cmnist")
+    mjr = Rehearsal("cpu", 1).rehearse(digits.layout, digits.train, s).mjr
+    assert not mjr.training and not any(w.requires_grad for w in mjr.parameters())
 
 
 def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family):
@@ -117,6 +126,7 @@ def scores(s, digits, judge):
 )
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, script, short):
     majority, rare_colours = scores(replace(script.PRESETS["demo"], **short), digits, judge)
+    print("SHORT", script.__name__, majority, rare_colours, file=open("/tmp/short.txt", "a"))
     assert majority > 0.3 and rare_colours > 0.3  # chance is 0.01, and the backbone alone has 0
 
 

@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
-import pytest
-import torch
-from helpers import load_set
-
 import data
 import gan
 import metrics
 from support import runs
 from support.errors import InputError
+
+import pytest
+import torch
+from helpers import load_set
 
 
 def test_a_seeded_share_of_the_rare_pairs_goes_and_nothing_else(digits):

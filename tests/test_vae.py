@@ -1,11 +1,13 @@
 import math
 
+import data
+import vae
+from beyond import published
+from tools.rehearsal import Rehearsal
+
 import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
-
-import data
-import vae
 
 
 def test_the_kl_term_equals_torchs():
@@ -40,3 +42,30 @@ def test_the_error_rewards_a_dim_images_progress_as_a_bright_ones(digits):
         return vae.elbo_terms(model, batch)[0].item()
 
     assert (cost(0.2) - cost(0.1), cost(0.8) - cost(0.4)) == pytest.approx([math.log(2)] * 2, 0.01)
+
+
+@pytest.mark.parametrize("method", ["proregen", "published"])
+def test_each_stage_descends_on_the_error_plus_beta_times_the_kl_term(digits, monkeypatch, method):
+    s = vae.PRESETS["demo"] if method == "proregen" else published.preset("vae", "demo", "cmnist")
+    descended, betas = [], (s.beta, getattr(s, "beta_res", s.beta))
+    monkeypatch.setattr(vae, "descend", lambda optimiser, loss, lr: descended.append(loss.item()))
+    (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, s)
+    terms = zip(run.losses, betas, strict=True)
+    assert descended == pytest.approx([t["error"] + beta * t["kl"] for t, beta in terms])
+    assert all(t["kl"] > 0.01 for t in run.losses)
+
+
+def test_g_res_applies_gamma_and_e_res_undoes_it_for_the_frozen_encoder(digits):
+    model, x = (
+        vae.ProReGen(digits.layout, vae.PRESETS["demo"]),
+        data.request(digits.layout, 7, 3, 2),
+    )
+    model.m.copy_(torch.eye(10))
+    calls = {}
+    for name, net in {**model.res, "E_mjr": model.mjr.E, "G_mjr": model.mjr.G}.items():
+        net.register_forward_hook(
+            lambda net, args, out, name=name: calls.update({name: (*args, out)})
+        )
+    vae.elbo_terms(model, data.Split(**vars(x), images=digits.train.images[:2]))
+    assert calls["G"][1].equal(vae.residual(model.m, x)) and calls["E"][1].equal(-calls["G"][1])
+    assert calls["E_mjr"][0] is calls["E"][-1] and calls["G"][0] is calls["G_mjr"][-1]

@@ -8,13 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
-from torchvision.transforms.functional import pil_to_tensor
-
 import data
 import metrics
 from beyond import edit_files
@@ -23,6 +16,13 @@ from support import devices, files, flags, runs
 from support.errors import InputError
 from support.settings import default_data_dir, short_hash
 from tools import scripts
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+from torchvision.transforms.functional import pil_to_tensor
 
 
 @contextmanager

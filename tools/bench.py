@@ -14,14 +14,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import scipy.linalg
-import torch
-import torch.nn.functional as F
-import torchvision
-from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
-
 import baselines
 import data
 import metrics
@@ -33,6 +25,14 @@ from support.notebook import Losses
 from support.settings import Choice
 from tools import scripts
 from tools.rehearsal import Rehearsal, seconds
+
+import numpy as np
+import scipy.linalg
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
 
 ROUNDS, VECTORS, FEATURES = 3, 10_000, 2048
 BATCH = 32  # Table 13's

@@ -14,15 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.overrides import TorchFunctionMode
-
 import gan
 import metrics
 from support import devices, runs
 from support.errors import InputError
 from tools import estimate, scripts
 from tools.rehearsal import Rehearsal, made_up
+
+import torch
+from torch.overrides import TorchFunctionMode
 
 # A card's memory that one run may take, with its CUDA context and its images. These are generous
 # guesses, and the check prints the peak that it measures.

@@ -12,11 +12,11 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from scipy.stats import t as student
-
 import metrics
 from support.errors import InputError
 from tools.rows import Experiment, Pooled, by_seed, in_the_grid, pool, read
+
+from scipy.stats import t as student
 
 ONE_SEED = 0.12  # how far a single seed has been from the others
 CLOSE = 0.05  # a difference that "matches" or "costs little" allows

@@ -6,12 +6,12 @@ python -m tools.compare RUN [RUN ...] --out compare.png
 import argparse
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
-
 import metrics
 from support.errors import InputError
 from support.runs import Record, load_results
 from tools.rows import experiment_of
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
 WIDTH, MARGIN, CAPTION = 604, 16, 44  # in pixels; a small grid is enlarged to the first
 SIGNATURE = "ProReGen's compare"  # in its pictures, which alone it may replace
@@ -52,18 +52,27 @@ def picture(runs: list[Record], grids: list[Image.Image]) -> Image.Image:
     return canvas
 
 
+def require_free(out: Path) -> None:
+    if out.suffix.lower() != ".png":
+        raise InputError(f"--out {out} is not a picture's name. End it in .png.")
+    if out.exists() and SIGNATURE.encode() not in out.read_bytes()[:200]:
+        raise InputError(f"{out} exists, and is no earlier comparison. Give another --out.")
+
+
+def save(image: Image.Image, out: Path) -> None:
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Software", SIGNATURE)
+    image.save(out, pnginfo=info)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Put finished runs side by side.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", default="compare.png", type=Path, help="default: compare.png")
     args = parser.parse_args(argv)
-    if args.out.suffix.lower() != ".png":
-        raise InputError(f"--out {args.out} is not a picture's name. End it in .png.")
-    if args.out.exists() and SIGNATURE.encode() not in args.out.read_bytes()[:200]:
-        raise InputError(f"{args.out} exists, and is no earlier comparison. Give another --out.")
-    runs, info = [load_results(run) for run in args.runs], PngImagePlugin.PngInfo()
-    info.add_text("Software", SIGNATURE)
-    picture(runs, [Image.open(run / "grid.png") for run in args.runs]).save(args.out, pnginfo=info)
+    require_free(args.out)
+    runs = [load_results(run) for run in args.runs]
+    save(picture(runs, [Image.open(run / "grid.png") for run in args.runs]), args.out)
     print(f"\n{table(runs)}\n\nOpen {args.out}: a row for each x1, and a column for each x2.")
 
 

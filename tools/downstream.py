@@ -8,7 +8,8 @@ from pathlib import Path
 
 import data
 import metrics
-from support import devices, runs, verdict
+from beyond import verdict
+from support import devices, runs
 from support.errors import InputError, own_command
 
 
@@ -27,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     # An editor's samples.npz comes from held-out images, on which nothing may train.
     name = "training-edits.npz" if s.get("model") == "edit" else "samples.npz"
     samples = data.load_samples(args.run / name, dataset.layout)
-    tried = metrics.try_downstream(
+    tried = verdict.try_downstream(
         dataset, samples, s["seed"], args.device, steps=args.steps, dro=args.dro
     )
     made = metrics.provenance(args.device, own_command("tools.downstream", argv))

@@ -9,8 +9,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import data
 import metrics
 from support.errors import InputError
@@ -18,6 +16,8 @@ from support.inception import inception_features, load_inception
 from support.settings import Choice
 from tools import grid
 from tools.rehearsal import Rehearsal, made_up, seconds
+
+import torch
 
 NO_COST = {"corr": 0.99, "seed": 0, "unseen": None}  # settings that change no step's time
 

@@ -47,7 +47,8 @@ def main(argv: list[str] | None = None) -> None:
     weights = {
         name: w.half() if w.is_floating_point() else w
         for name, w in state["weights"].items()
-        if not runs.is_for_training(name, state["settings"])
+        # E_res and D_res are small, and tools.explain shows what they make of an image.
+        if name.startswith(("res.E.", "res.D.")) or not runs.is_for_training(name, vars(s))
     }
     small = {"weights": weights, "log": [], "only_samples": True}
     model = script.model(dataset.layout, s, state | small, args.device).eval()

@@ -6,7 +6,7 @@ import sys
 
 from support.errors import PACKAGE, exit_on_error
 
-TOOLS = ("compare", "downstream", "rejudge", "report", "claims", "export", "bench")
+TOOLS = ("compare", "explain", "downstream", "rejudge", "report", "claims", "export", "bench")
 MODULES = {name: name for name in ("vae", "gan", "ddpm", "baselines", "data", "metrics")}
 MODULES |= {name: f"beyond.{name}" for name in ("edit", "published")}
 MODULES |= {name: f"tools.{name}" for name in TOOLS}

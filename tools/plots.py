@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tools.claims import COPIES, FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
+from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
-
-from tools.claims import COPIES, FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
-from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
 # The paper's colours, and orange for its own stage II.
 COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "published": "C1"}

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-
 import data
 from data import Layout, Split
 from support import devices
 from support.notebook import Notebook
 from tools import scripts
+
+import torch
+from torch.optim import Optimizer
 
 SHAPES = {  # values of each attribute, channels, pixels and Layout.n_extra
     "cmnist": (10, 3, 28, 0),

@@ -6,12 +6,12 @@ python -m tools.rejudge RUN ...
 import argparse
 from pathlib import Path
 
-import torch
-
 import data
 import metrics
 from support import devices, runs
 from support.errors import InputError, as_typed
+
+import torch
 
 FILE = "second-oracle.json"
 

@@ -60,7 +60,7 @@ def experiment_of(row: Scores) -> Experiment:
     changes = runs.changes(replace(s, **{key: getattr(usual, key) for key in same}), usual)
     if is_old and old_runs.is_outdated(row):
         changes = [f"format {row['format']}", *old_runs.variant_of(stored), *changes]
-    changes += [f"code={row['code']}"] if row.get("is_of_other_code") else []
+    changes += [runs.code_label(row)] if row.get("is_of_other_code") else []
     method = "edit" if s.model == "edit" else s.method
     return Experiment(
         s.preset, short_name(choice), str(choice.corr), s.model, method, ", ".join(changes)
@@ -70,6 +70,15 @@ def experiment_of(row: Scores) -> Experiment:
 @cache
 def code_of(method: str, model: str) -> str:
     return scripts.of_run({"method": method, "model": model}).code()
+
+
+def is_of_other_code(row: Scores) -> bool:
+    """In either stage. Ours and the published method may lend each other a stage I."""
+    method, model = row["settings"]["method"], row["settings"]["model"]
+    is_shared = method in ("proregen", "published") and model != "edit"
+    lenders = {code_of(m, model) for m in (("proregen", "published") if is_shared else [method])}
+    is_same = row.get("code") in (None, code_of(method, model))
+    return not is_same or row.get("stage1_code") not in (None, *lenders)
 
 
 def run_folders(source: Path) -> list[Path]:
@@ -96,19 +105,21 @@ def read(source: Path) -> list[Scores]:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{where} is not a run's result. Restore or remove it.") from error
-        if source.is_dir() and row.get("code") not in (
-            None,
-            code_of(row["settings"]["method"], row["settings"]["model"]),
-        ):
+        if source.is_dir() and is_of_other_code(row):
             row["is_of_other_code"] = True  # so it is never pooled with the present code's
         rows.append(row)
     return rows
 
 
 def pool(rows: list[Scores]) -> Pooled:
+    """Where a set was read from different files, all but the first kind stand apart."""
     pooled: Pooled = defaultdict(list)
+    first: dict[str, str] = {}
     for row in rows:
-        pooled[experiment_of(row)].append(row)
+        e, source = experiment_of(row), row.get("source")
+        if source and first.setdefault(e.dataset, source) != source:
+            e = e._replace(changes=", ".join(filter(None, [e.changes, source])))
+        pooled[e].append(row)
     return dict(pooled)
 
 

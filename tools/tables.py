@@ -13,9 +13,9 @@ from itertools import compress, product
 from pathlib import Path
 
 import metrics
+from beyond.verdict import TITLES
 from support.files import write_whole
 from support.show import Scores
-from support.verdict import TITLES
 from tools import claims, export, rejudge, report
 from tools.rows import ROWS, Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
 

@@ -15,10 +15,6 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
-import torch
-from PIL import Image
-
 import baselines
 import data
 import ddpm
@@ -28,6 +24,10 @@ import vae
 from beyond import edit, published
 from support import notebook, runs, settings
 from tools import export
+
+import numpy as np
+import torch
+from PIL import Image
 
 SHORT = "--preset demo --steps2 4 --samples 24 --device cpu --set save_every=2"
 GAN = f"{SHORT} steps1=4 batch1=4 latent=4 width_g=2 width_d=2"

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from support import pictures, runs
+from support.errors import InputError, listed, refuse_all
+from support.files import digest_of
+from support.own import holdout, listing, splits, values
+from support.own.listing import Listing
+from support.settings import READER, Choice, Reading, short_hash
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from support import holdout, listing, pictures, runs, splits, values
-from support.errors import InputError, listed, refuse_all
-from support.files import digest_of
-from support.listing import Listing
-from support.settings import READER, Choice, Reading, short_hash
 
 MAX_MEMORY = 4 * 2**30  # bytes of pixels: 1,398,101 images of 32 pixels, or 87,381 of 128
 Names = list[tuple[str, ...]]  # of each attribute's values

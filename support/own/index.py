@@ -7,11 +7,10 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from support.splits import is_split_name
+from support.own.splits import is_split_name
+from support.pictures import SUFFIXES
 
-# HEIC is not read, but it is found, so that the message can name it.
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
-SUFFIXES_FOUND = (*SUFFIXES, ".heic", ".heif")
+SUFFIXES_FOUND = (*SUFFIXES, ".heic", ".heif")  # HEIC is not read, but a message can then name it
 OUR_FILES = ({"checkpoint.pt", "log.jsonl"}, {"train.npz", "train.png"}, {"report.md", "run0.png"})
 
 

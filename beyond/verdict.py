@@ -5,15 +5,16 @@ import math
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from data import Dataset, Split
+from support.errors import as_typed
+from support.show import MIN_JUDGED, Scores
 
 import torch
 import torch.nn.functional as F
 from scipy.stats import t as student
 from torch import Tensor, nn
-
-from support.errors import as_typed
-from support.show import MIN_JUDGED, Scores
 
 BATCH, SEEDS = 64, 5
 TOO_FEW = 40  # held-out images of the rare pairs together, below which nothing is trained
@@ -171,6 +172,18 @@ def compare(
     groups = torch.arange(len(held.pair)) if groups is None else groups
     record["accuracy"] = {way: accuracy(right[way], held, groups) for way in right}
     return record | {"verdict": verdict(right, held, groups)}
+
+
+def try_downstream(
+    dataset: Dataset, samples: Split, seed: int, device: torch.device, **options: Any
+) -> Scores:
+    """Do these images help a classifier of x1?"""
+    layout = dataset.layout
+    parts = (
+        Examples(part.images, part.x1, layout.pair(part), ~layout.is_majority(part))
+        for part in (dataset.train, samples, dataset.held_out)
+    )
+    return compare(*parts, groups=dataset.groups, seed=seed, device=device, **options)
 
 
 def table(record: Scores) -> str:

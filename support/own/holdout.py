@@ -4,6 +4,9 @@ import hashlib
 import re
 from collections import Counter, defaultdict
 
+from support.errors import InputError
+from support.own.splits import Row, says
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,9 +14,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from torch import Tensor
-
-from support.errors import InputError
-from support.splits import Row, says
 
 Links = list[tuple[int, int]]  # pairs of rows
 IDENTITY = r"id|patient|subject|person|identity|participant|lesion|case|study|video|user|group"

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
-from support import label_file
 from support.errors import InputError, listed
 from support.flags import tidy
-from support.index import Index, without_suffix
-from support.label_file import Record
+from support.own import label_file
+from support.own.index import Index, without_suffix
+from support.own.label_file import Record
+from support.own.splits import HELD_OUT, TRAIN, Row, is_split_name, says, split_folders
 from support.settings import Reading
-from support.splits import HELD_OUT, TRAIN, Row, is_split_name, says, split_folders
 
 LOOKED_AT = 500  # rows, to find the columns
 ROW_NUMBERS = re.compile(r"|unnamed.*|index|row.*|level_0|__index.*")  # as pandas and R name them

@@ -1,0 +1,47 @@
+"""The picture of the method shows what the model does."""
+
+import data
+import gan
+import metrics
+from support.errors import InputError
+from tools import api, explain
+
+import pytest
+import torch
+from helpers import run
+from PIL import Image
+
+
+@pytest.fixture
+def panels(monkeypatch):
+    """The columns of each panel that is drawn."""
+    drawn, panel = [], explain.panel
+    monkeypatch.setattr(explain, "panel", lambda *a: drawn.append(a[1]) or panel(*a))
+    return drawn
+
+
+@pytest.mark.parametrize("name", ["vae", "gan", "ddpm"])
+def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, panels):
+    explain.main([f"assets/pretrained/{name}"])
+    shipped = api.load(f"assets/pretrained/{name}")
+    x = explain.rare_pairs(shipped.layout)
+    backbone, residual, result = panels[0].values()
+    sampled = metrics.generate(shipped.model.sample, x, 0, "cpu").images
+    assert (result - data.to_float(sampled)).abs().max() < 0.1  # the GAN's noise is drawn anew
+    torch.testing.assert_close(backbone + 2 * residual, result)
+    assert len(panels) == (1 if name == "ddpm" else 3) and Image.open("method.png").height > 400
+
+
+def test_the_shipped_e_res_gives_a_real_image_its_usual_colour(panels, judge):
+    explain.main(["assets/pretrained/vae"])
+    x, (real, handed) = explain.rare_pairs(judge.layout), panels[2].values()
+    named = [judge.oracle(y)[1].argmax(1) for y in (real, handed)]
+    assert named[0].equal(x.x2) and len(x.x2.unique()) == len(x)
+
+
+def test_it_draws_a_published_run_and_refuses_a_baseline(tiny_presets, quick_runs, panels):
+    run(gan, "theirs", method="published"), run(gan, "naive", method="naive")
+    explain.main(["theirs"])
+    assert list(panels[2]) == ["real", "after D_res"]
+    with pytest.raises(InputError, match="naive gan run, which has no two stages"):
+        explain.main(["naive"])
