@@ -5,10 +5,12 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
+import data
 import gan
+import metrics
 from support import runs
 from support.errors import InputError
-from tools import plots, report, rows, tables
+from tools import panels, plots, report, rows, tables
 
 import pytest
 
@@ -159,3 +161,23 @@ def test_photos_have_each_method_in_its_column_at_its_worst_seed():
     pooled = {e._replace(dataset="ccifar"): runs for e, runs in rows.pool(found).items()}
     (line,) = tables.photos(pooled).splitlines()[2:]
     assert line.startswith("| ccifar 0.99 | GAN | 0.200/0.100 |  | 0.800/0.400 |")
+
+
+def test_a_panel_shows_the_first_samples_of_rare_pairs_of_the_lowest_seed(digits, monkeypatch):
+    monkeypatch.setattr(panels, "STRIPS", Path("strips"))
+    monkeypatch.setattr(metrics, "dataset_of", lambda *args: digits)
+    e = rows.experiment_of(row())
+    for seed, samples in (2, digits.held_out), (1, digits.oracle_train), (3, digits.held_out):
+        Path(run := f"run{seed}").mkdir()
+        runs.save_results(Path(run, "results.json"), row(seed=seed))
+        data.save_npz(Path(run, "samples.npz"), samples)
+        panels.keep(Path(run), e)
+    assert [path.name for path in Path("strips").glob("*seed*")] == ["cmnist-gan-proregen-seed1.png"]
+    strip = panels.pil_to_tensor(panels.Image.open(panels.strip_of(e))).chunk(10, dim=2)
+    samples, columns = digits.oracle_train, Path("strips/cmnist-columns.txt").read_text().split()
+    assert columns[0] == "0,blue"
+    for cell, (digit, colour) in zip(strip, (name.split(",") for name in columns), strict=True):
+        x1, x2 = int(digit), data.COLOURS.index(colour)
+        assert x1 != x2 and cell.equal(samples.images[(samples.x1 == x1) & (samples.x2 == x2)][0])
+    panels.draw("cmnist", Path())
+    assert Path("figure2b-small.png").exists()

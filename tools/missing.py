@@ -1,7 +1,7 @@
 """The grid's lines that have no row in docs/results.jsonl. `bash run_all.sh missing` runs this.
 
 Those that the docs need most come first. A line that starts from another run follows that run's
-line, which is listed for its stage I even if it has a row.
+line, which is listed for its stage I even if it has a row. So is a run that a panel B lacks.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 
 import metrics
 from support.show import Scores
-from tools import claims, grid, report
+from tools import claims, grid, panels, report
 from tools.rows import ROWS, Experiment, Pooled, pool, read
 
 NEEDS = (
@@ -51,7 +51,9 @@ def missing(lines: list[str], pooled: Pooled) -> dict[str, int]:
     lacking = {}
     for line in lines:
         e, seed = grid.run_of(line)
-        if not has_row(line, [row for row in pooled.get(e, []) if row["settings"]["seed"] == seed]):
+        rows = [row for row in pooled.get(e, []) if row["settings"]["seed"] == seed]
+        lacks_panel = seed == 0 and panels.is_shown(e) and not panels.strip_of(e)
+        if not has_row(line, rows) or lacks_panel and not line.startswith("run="):
             lacking[line] = need_of(line, e, seed)
     ordered: dict[str, int] = {}
     for line in sorted(lacking, key=lacking.__getitem__):

@@ -16,12 +16,18 @@ import metrics
 from beyond.verdict import TITLES
 from support.files import write_whole
 from support.show import Scores
-from tools import claims, export, rejudge, report
+from tools import claims, export, panels, rejudge, report
 from tools.rows import ROWS, Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs/method.md", ROOT / "docs/results.md"
 BOTH = "correctness", "coverage"
+ORACLES = {  # the paper's Table 2
+    "cmnist": {"digit": "0.958", "colour": "1.0"},
+    "mnistcorr": {"parity": "0.965", "zigzag": "1.0"},
+    "ccifar": {"object": "0.849", "corruption": "0.99"},
+    "celeba_32": {"gender": "", "hair": ""},
+}
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -174,6 +180,18 @@ def on_inception(pooled: Pooled) -> str:
     return "\n".join(line for line in lines if "| not " not in line)
 
 
+def oracles(pooled: Pooled) -> str:
+    """Table 2: each oracle's accuracy on held-out images, of the usual and the rare pairs."""
+    lines = []
+    for dataset, attributes in ORACLES.items():
+        rows = [rows[0] for e, rows in pooled.items() if (e.dataset, e.corr) == (dataset, "0.99")]
+        for x, (name, theirs) in zip(("x1", "x2"), attributes.items(), strict=True):
+            groups = (row[group] for row in rows[:1] for group in ("majority", "minority"))
+            cells = [f"{group['real'][f'{x}_correctness']:.3f}" for group in groups]
+            lines.append([dataset, name, *(cells or ["not run"] * 2), theirs])
+    return report.table(["Set", "Attribute", "Majority", "Minority", "The paper's"], lines)
+
+
 def downstream(pooled: Pooled) -> str:
     rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
     lines = []
@@ -198,6 +216,7 @@ def written(page: str, pooled: Pooled) -> str:
         "photos": photos(usual),
         "rival": against_reweighting(pooled),
         "steps": by_steps(pooled),
+        "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
         "inception": on_inception(pooled),
         "departures": departures(pooled),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
@@ -223,6 +242,8 @@ def add(source: Path) -> None:
                 second = export.without_paths(json.loads((run / rejudge.FILE).read_bytes()))
                 row["second_oracle"] = {name: second[name] for name in second if name != "settings"}
             rows[key(row)] = row
+        if panels.is_shown(e := experiment_of(row)):
+            panels.keep(run, e)
     write_whole(ROWS, "".join(json.dumps(row) + "\n" for row in rows.values()).encode())
 
 
@@ -238,8 +259,9 @@ def main(argv: list[str] | None = None) -> None:
         write_whole(page, written(page.read_text("utf-8"), pooled).encode())
     if args.figures:
         report.draw_by_count(pooled, "small", ROWS.parent)
-        for dataset in "cmnist", "mnistcorr":  # the photos have one strength each, and so a table
+        for dataset in report.FIGURES:
             report.draw(pooled, "small", dataset, ROWS.parent)
+            panels.draw(dataset, ROWS.parent)
 
 
 if __name__ == "__main__":
