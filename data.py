@@ -90,9 +90,9 @@ class Layout:
         return len(self.x2_names)
 
     def words(self, attribute: int) -> tuple[str, ...]:
-        """What people call the values of x1 (0) or x2 (1). Files hold the colours as numbers."""
+        """What pictures call the values of x1 (0) or x2 (1). Files hold the colours as numbers."""
         is_palette = self.size == 28 and self.attributes[attribute] == "colour"  # own sets have 32+
-        return COLOURS if is_palette else (self.x1_names, self.x2_names)[attribute]
+        return COLOURS if is_palette else show.legible((self.x1_names, self.x2_names)[attribute])
 
     def name(self, x1: int, x2: int) -> str:
         return f"({self.x1_names[x1]}, {self.x2_names[x2]})"
@@ -536,6 +536,14 @@ def warnings_of_gaps(dataset: Dataset) -> list[str]:
     ]
 
 
+def cramers_v(counts: Tensor) -> float:
+    """How strongly two attributes go together, from 0 to 1, less what chance gives a small set."""
+    n, (rows, columns) = int(counts.sum()), counts.shape
+    expected = counts.sum(1, keepdim=True) * counts.sum(0) / n
+    chi_square = float(((counts - expected).square() / expected).nansum())
+    return math.sqrt(max(chi_square - (rows - 1) * (columns - 1), 0) / n / (min(rows, columns) - 1))
+
+
 def describe(dataset: Dataset) -> str:
     """The count of each pair, what m(x1) finds in them, and what a user should know of that."""
     layout, train = dataset.layout, dataset.train
@@ -551,9 +559,10 @@ def describe(dataset: Dataset) -> str:
         f"{majority} majority, {len(train) - majority} minority; {len(dataset.held_out)} held out",
     ]
     lines += warnings_of_gaps(dataset)
-    # m(x1) should put right a good part of what the commonest x2, as a blind guess, gets wrong.
-    blind = int(counts.sum(0).max())
-    if majority - blind < 0.25 * (len(train) - blind):
+    for i, names in enumerate((layout.x1_names, layout.x2_names)):
+        key = [f"{a} is {b}" for a, b in zip(layout.words(i), names, strict=True) if a[0] == "#"]
+        lines += [f"In pictures, {', '.join(key)}"] * bool(key)
+    if cramers_v(counts) < 0.2:
         lines.append(
             "warning: {} and {} are hardly correlated. ".format(*layout.attributes)
             + "An ordinary model, such as the naive baseline, is likely to do better."
@@ -579,10 +588,11 @@ def every_pair(layout: Layout, times: int) -> Labels:
 def index_of(typed: object, layout: Layout, attribute: int) -> int:
     """The value of x1 (0) or x2 (1) that a user means, by its name or its word."""
     names, words = (layout.x1_names, layout.x2_names)[attribute], layout.words(attribute)
-    if (name := flags.tidy(str(typed))) in names:
+    if (name := flags.tidy(str(getattr(typed, "tolist", lambda: typed)()))) in names:
         return names.index(name)
-    if name.lower() in words:
-        return words.index(name.lower())
+    for known in names, words:
+        if (cores := list(map(flags.core, known))).count(flags.core(name)) == 1:
+            return cores.index(flags.core(name))
     choices = (a if a == b else f"{a} or {b}" for a, b in zip(names, words, strict=True))
     raise InputError(f"--x{attribute + 1} {name} is out of range. Choose: {', '.join(choices)}.")
 
@@ -622,10 +632,10 @@ def save_npz(path: Path, split: Split) -> None:
     files.save_arrays(path, images=images, x1=split.x1.numpy(), x2=split.x2.numpy())
 
 
-def load_samples(path: Path, layout: Layout) -> Split:
+def load_samples(path: Path, layout: Layout, is_indexed: bool = True) -> Split:
     """An .npz, or a labelled folder such as --sample writes, in a dataset's own terms."""
     names, shape = [layout.x1_names, layout.x2_names], (layout.channels, layout.size, layout.size)
-    images, x1, x2 = reader().read_samples(path, layout.attributes, names, shape)
+    images, x1, x2 = reader().read_samples(path, layout.attributes, names, shape, is_indexed)
     return Split(x1, x2, torch.empty(len(x1), 0), images)
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -97,7 +97,7 @@ def oracle_steps(dataset: Dataset) -> int:
 
 def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -> dict[str, Tensor]:
     print("Training the oracle, once for this dataset", flush=True)
-    torch.manual_seed(int(second))
+    devices.seed(int(second), device)
     oracle = (SecondOracle if second else Oracle)(dataset.layout).to(device)
     train = dataset.oracle_train.to(device)
     steps, chance = oracle_steps(dataset), 1 / dataset.layout.counts(train)[train.x1, train.x2]
@@ -377,7 +377,7 @@ Sampler = Callable[[Labels], Tensor]  # labels to images (N, C, H, W) in [-1, 1]
 @torch.no_grad()
 def generate(sampler: Sampler, labels: Labels, seed: int, device: torch.device) -> Split:
     """Samples become uint8 here, so what is scored is what is saved."""
-    torch.manual_seed(seed)
+    devices.seed(seed, device)
     images = []
     for start in range(0, len(labels), 250):
         y = sampler(labels[start : start + 250].to(device))
@@ -398,15 +398,15 @@ def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.devic
     if len(labels) > 9:  # the columns share a seed, so a row shares its noise
         columns = [labels[labels.x2 == x2] for x2 in range(layout.n2)]
         cells = torch.stack([generate(sampler, x, seed, device).images for x in columns], dim=1)
-        title = "Rows: {}. Columns: {}.".format(*layout.attributes)
+        title = "Rows: {}. Columns: {}.".format(*show.legible(layout.attributes))
         return show.labelled(cells, layout.words(0), layout.words(1), title)
     drawn = generate(sampler, data.every_pair(layout, 7), seed, device).images
     drawn = drawn.unflatten(0, (len(labels), 7))
     real, pair = torch.full_like(drawn[:, :3], 255), layout.pair(dataset.train)
     rows = (turn := data.rank_within(pair)) < 3  # white where a pair has fewer
     real[pair[rows], turn[rows]] = dataset.train.images[rows]
-    names = list(map(layout.name, labels.x1.tolist(), labels.x2.tolist()))
-    title = "Rows: ({}, {}).".format(*layout.attributes)
+    names = [f"({x1}, {x2})" for x1, x2 in product(layout.words(0), layout.words(1))]
+    title = "Rows: ({}, {}).".format(*show.legible(layout.attributes))
     return show.labelled(torch.cat([drawn, real], 1), names, ["drawn"] * 7 + ["real"] * 3, title)
 
 
@@ -485,7 +485,10 @@ class Run(Notebook):
     def save_grid(self) -> None:
         with self.evaluating():
             grid = draw_grid(self.model.sample, self.dataset, self.s.seed, self.device)
-        files.save_picture(self.folder / "grid.png", grid)
+        try:
+            files.save_picture(self.folder / "grid.png", grid)
+        except OSError as error:  # as when a viewer on Windows holds it open
+            print(f"warning: {error}", file=sys.stderr)
 
     def draw(self) -> Split:
         """Equally many samples of every pair, rounded up."""
@@ -518,7 +521,9 @@ class Run(Notebook):
         record |= self.state.get("as_stored", {})  # an older run's scores are its own format's
         if self.s.dataset not in BUILT_IN:  # its oracle is as biased as it is
             extra = samples if to_learn_from is None else to_learn_from
-            tried = verdict().try_downstream(self.dataset, extra, self.s.seed, self.device)
+            tried = verdict().try_downstream(
+                self.dataset, extra, self.s.seed, self.device, self.options.data_dir
+            )
             runs.save_results(self.folder / "downstream.json", record | tried)
         record |= {"seconds": round(self.state["seconds"], 1), "drawn": len(samples)}
         if hasattr(self.model, "classify"):  # a causal baseline
@@ -539,6 +544,7 @@ def wanted(command: runs.Command, layout: Layout, only_rare: bool = False) -> La
     if (x1, x2, n) != (None, None, None):
         raise InputError("--balance chooses the pairs and counts. Drop --x1, --x2 and --samples.")
     print(verdict().recorded(command.folder))
+    verdict().refuse_harm(command.folder, command.options.anyway)
     labels = data.balance(layout)
     if only_rare and len(labels := labels[~layout.is_majority(labels)]) == 0:
         raise InputError("no rare pair lacks images, and the editor makes no others.")
@@ -588,7 +594,7 @@ class Script:
 
     def model(self, layout: Layout, s: Any, state: runs.Record, device: torch.device) -> Any:
         """With the stored weights, all of which must fit and none of which may be missing."""
-        torch.manual_seed(s.seed)
+        devices.seed(s.seed, device)
         if "as_stored" in state:  # in an earlier format
             model, state = runs.older().network(state, self.make)
         else:
@@ -668,7 +674,7 @@ def main(argv: list[str] | None = None) -> None:
         results = {"features": "inception" if choice.preset == "paper" else "oracle"}
         dataset = data.load(choice, options.data_dir)
     features, device = options.features or results["features"], devices.device_named(options.device)
-    samples = data.load_samples(path, dataset.layout)
+    samples = data.load_samples(path, dataset.layout, is_run or choice.dataset in BUILT_IN)
     counts_of = "small" if options.equal_counts else choice.preset
     results |= Judge(dataset, options.data_dir, device, features, counts_of).score(samples)
     print(show.table(results))

@@ -1,7 +1,8 @@
 """The editor's bookkeeping: which images it edits for a score or for a user, and their files."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,14 +11,17 @@ import metrics
 from data import Dataset, Labels, Layout, Split, rank_within
 from support import files, pictures, runs, settings
 from support.errors import InputError
+from support.own.folder import list_npz
 from support.own.index import is_image, walk
-from support.show import labelled, to_picture
+from support.pictures import Source
+from support.show import labelled, legible, to_picture
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 Edit = Callable[[Tensor, Labels], Tensor]  # images in [-1, 1], and the labels asked for
 Paths = Annotated[tuple[Path, ...], lambda given: tuple(Path(p).expanduser() for p in given)]
@@ -28,14 +32,13 @@ KEPT, MOST = 0.6, 0.9  # the likeness of an edit that keeps its object, and the 
 @dataclass(frozen=True)
 class Options(settings.Options):
     images: Paths = ()  # with --sample: edit these files and folders, and not the training set's
-    full_size: bool = False  # with --sample: keep each source's resolution
-    anyway: bool = False  # with --sample: write the edits even if they lose their objects
+    full_size: bool = True  # with --sample: write each edit at its source's size
 
     def __post_init__(self) -> None:
         if self.stage1:
             raise InputError("the editor has no stage I. Leave --stage1 out.")
-        if (self.images or self.full_size) and not self.sample:
-            raise InputError("--images and --full-size are for editing. Add --sample RUN.")
+        if self.images and not self.sample:
+            raise InputError("--images is for editing. Add --sample RUN.")
         if self.images and (self.x1 is None or self.x2 is None or self.balance):
             raise InputError("--images takes --x1, what they show, and --x2, what they are to get.")
 
@@ -67,14 +70,14 @@ def sources_for(asked: Labels, images: Split, layout: Layout, seed: int) -> Tens
 def edits_of(
     edit: Edit, images: Split, layout: Layout, most: int, seed: int, device: torch.device
 ) -> tuple[Tensor, Split]:
-    """The sources and the edits: each majority image in each other x2, `most` to a pair."""
+    """The sources' rows and the edits: each majority image in each other x2, `most` to a pair."""
     is_usual = torch.arange(layout.n2) == torch.tensor(layout.pairing)[:, None]  # (n1, n2)
     counts = layout.counts(images)[is_usual].clamp(max=most)[:, None] * ~is_usual
     asked = data.asking_for(layout, torch.repeat_interleave(counts.flatten()))
-    sources = images.images[sources_for(asked, images, layout, seed)]
+    rows = sources_for(asked, images, layout, seed)
     if len(asked) == 0:
-        return sources, Split(**vars(asked), images=sources)
-    return sources, edited(edit, sources, asked, seed, device)
+        return rows, Split(**vars(asked), images=images.images[rows])
+    return rows, edited(edit, images.images[rows], asked, seed, device)
 
 
 def before_and_after(sources: Tensor, edits: Split, dataset: Dataset) -> Image.Image:
@@ -90,9 +93,8 @@ def before_and_after(sources: Tensor, edits: Split, dataset: Dataset) -> Image.I
             real[i] = found[turn]
     cells = torch.stack([sources[rows], edits.images[rows], real])
     columns = [layout.words(1)[x2] for x2 in edits.x2[rows]]
-    return labelled(
-        cells, ["source", "edit", "real"], columns, f"The {layout.attributes[1]} asked for:"
-    )
+    title = f"The {legible(layout.attributes)[1]} asked for:"
+    return labelled(cells, ["source", "edit", "real"], columns, title)
 
 
 def outlines_alike(before: Tensor, after: Tensor) -> Tensor:
@@ -120,44 +122,52 @@ def score(run: metrics.Run) -> None:
     """The judge gets edits of held-out images, and the downstream test edits of training images."""
     dataset, layout, s, edit = run.dataset, run.dataset.layout, run.s, run.model.edit
     most = max(1, s.samples // (layout.n1 * (layout.n2 - 1)))
-    held_out, trained = (
-        edits_of(edit, part, layout, most, s.seed, run.device)
-        for part in (dataset.held_out, dataset.train)
-    )
-    shown = held_out if len(held_out[0]) else trained
+    held_rows, held = edits_of(edit, dataset.held_out, layout, most, s.seed, run.device)
+    rows, edits = edits_of(edit, dataset.train, layout, most, s.seed, run.device)
+    sources = dataset.train.images[rows]
+    shown = (dataset.held_out.images[held_rows], held) if len(held) else (sources, edits)
     files.save_picture(run.folder / "edits.png", before_and_after(*shown, dataset))
-    data.save_npz(run.folder / "training-edits.npz", trained[1])
-    if fault := objects_lost(trained[0], trained[1].images):
+    if fault := objects_lost(sources, edits.images):
         print(f"warning: {fault}")
-    run.score(held_out[1], to_learn_from=trained[1])
+    if dataset.files:  # the verdict is on the files that --balance writes, read as a set is read
+        originals = originals_of(s.dataset, [dataset.files[row] for row in rows.tolist()])
+        written = at_full_size(originals, sources, edits.images, layout, most=8 * layout.size)
+        squares = np.stack([pictures.whole(picture, layout.size) for picture in written])
+        edits = replace(edits, images=torch.from_numpy(squares).permute(0, 3, 1, 2))
+    data.save_npz(run.folder / "training-edits.npz", edits)
+    run.score(held, to_learn_from=edits)
 
 
 # ------------------------------------------------------------------------------------------------
 # --sample
 
 
-@torch.no_grad()
-def at_any_size(model: Any, image: Tensor, x: Labels) -> Tensor:
-    """A uint8 image is edited at the training size, and the change is enlarged onto it."""
-    size, device = model.layout.size, model.m.device
-    small = F.interpolate(image[None], (size, size), mode="bilinear", antialias=True)
-    y = data.to_float(small).to(device)
-    change = 127.5 * (model.edit(y, x.to(device)) - y).cpu()
-    edited = torch.empty_like(image)
-    for i, plane in enumerate(change[0]):  # one at a time, since a photo's floats fill the memory
-        enlarged = F.interpolate(plane[None, None], image.shape[1:], mode="bicubic")[0, 0]
-        edited[i] = enlarged.add_(image[i]).round_().clamp_(0, 255)
-    return edited
+def enlarged(original: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """A uint8 image of any size, with the change that was made to its small square."""
+    result = torch.empty_like(original)
+    for i, change in enumerate(after.float() - before):  # a photo's floats would fill the memory
+        change = F.interpolate(change[None, None], original.shape[1:], mode="bicubic")[0, 0]
+        result[i] = change.add_(original[i]).round_().clamp_(0, 255)
+    return result
 
 
-def as_shown(path: Path, layout: Layout) -> Tensor:
-    try:
-        with pictures.opened(path) as file:
+def originals_of(dataset: str, names: list[str]) -> list[Source]:
+    path = Path(dataset)
+    return list(map(path.joinpath if path.is_dir() else list_npz(path, sys.maxsize).source, names))
+
+
+def at_full_size(
+    originals: Sequence[Source], before: Tensor, after: Tensor, layout: Layout, most: int = 0
+) -> Iterator[Image.Image]:
+    """`most` limits the sides, for a caller that shrinks the pictures anyway."""
+    for source, *squares in zip(originals, before, after, strict=True):
+        with pictures.opened(source) as file:
+            if most:
+                file.draft(None, (most, most))
             picture = pictures.as_shown(file, layout.levels or pictures.FULL_RANGE)
-    except InputError as fault:
-        raise InputError(f"{path} {fault}") from None
-    pixels = np.array(picture.convert("L") if layout.channels == 1 else picture)
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+        picture.thumbnail((most, most) if most else picture.size)
+        original = pil_to_tensor(picture.convert("L") if layout.channels == 1 else picture)
+        yield to_picture(enlarged(original, *squares))
 
 
 def own_files(given: tuple[Path, ...], layout: Layout) -> tuple[list[Path], Tensor]:
@@ -180,27 +190,22 @@ def write_edits(command: runs.Command, model: Any, device: torch.device) -> None
         if "samples" in command.given:
             raise InputError("--images edits each file once. Leave --samples out.")
         paths, sources = own_files(options.images, layout)
+        originals: Sequence[Source] = paths
         asked = data.request(layout, options.x1, options.x2, len(paths), only_rare=True)
         names = [path.name if path.is_absolute() else str(path) for path in paths]
-    elif options.full_size and (s.dataset in settings.BUILT_IN or s.dataset.endswith(".npz")):
-        raise InputError("this set has no larger images. Give --images, or leave --full-size out.")
     else:
         asked = metrics.wanted(command, layout, only_rare=True)
         record = {"settings": asdict(s), "source": layout.source}
         dataset = metrics.dataset_of(command.folder, record, options.data_dir)
         rows = sources_for(asked, dataset.train, layout, seed)
         names = [dataset.files[row] if dataset.files else f"train[{row}]" for row in rows.tolist()]
-        paths, sources = [Path(s.dataset, name) for name in names], dataset.train.images[rows]
+        originals = originals_of(s.dataset, names) if dataset.files else []
+        sources = dataset.train.images[rows]
     edits = edited(model.edit, sources, asked, seed, device).images
     if (fault := objects_lost(sources, edits)) and not options.anyway:
         raise InputError(f"{fault} --anyway writes them.")
-
-    def at_full_size() -> Iterator[Tensor]:
-        torch.manual_seed(seed)
-        for i, path in enumerate(paths):
-            yield at_any_size(model, as_shown(path, layout), asked[i : i + 1])
-
     column = "source_file" if "source" in layout.attributes else "source"
     cells = (row | {column: n} for row, n in zip(data.cells_of(asked, layout), names, strict=True))
-    images = map(to_picture, at_full_size() if options.full_size else iter(edits))
+    is_full = originals and options.full_size
+    images = at_full_size(originals, sources, edits, layout) if is_full else map(to_picture, edits)
     files.write_folder(files.samples_folder(options.out), zip(images, cells, strict=True))

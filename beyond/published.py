@@ -117,7 +117,7 @@ class Generating(Head):
 @dataclass(frozen=True)
 class VaeSettings(vae.Settings):
     head: II[Table] = 7  # the table of appendix D that the heads follow
-    beta_res: II[Weight] = 2.0  # Eq. 3's β, against a squared error. `beta` is stage I's
+    beta_res: II[Weight] = 0.5  # Eq. 3's β, against a squared error. `beta` is stage I's
 
 
 class Vae(vae.ProReGen):

@@ -1,14 +1,20 @@
-"""Do some images help? A classifier is trained with them, and in three ways without."""
+"""Do some images help? Two classifiers are trained with them, and in the usual ways without.
+
+One is a small network that starts from scratch. The other is a linear probe on a pretrained one.
+"""
 
 import json
 import math
+import re
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data import Dataset, Split
-from support.errors import as_typed
+from support import devices
+from support.errors import InputError, as_typed
+from support.inception import inception_features, load_inception
 from support.show import MIN_JUDGED, Scores
 
 import torch
@@ -20,6 +26,7 @@ BATCH, SEEDS = 64, 5
 TOO_FEW = 40  # held-out images of the rare pairs together, below which nothing is trained
 USEFUL = 0.1  # a gain in accuracy: where even that is ruled out, the images do not help
 OURS = "with samples"
+PROBE_SIZE, PROBE_DECAY, PROBE_IMAGES = 139, 0.1, 600  # pixels, L2 weight, and images of a pair
 TITLES = {
     "biased": "biased",
     "re-weighted": "re-weighted",
@@ -84,6 +91,24 @@ def fit(net: nn.Module, train: Examples, way: str, steps: int, dro: float | None
         schedule.step()
 
 
+def probed(train: Examples, held: Examples, way: str) -> Tensor:
+    """Which held-out images a logistic regression names rightly. Here `images` are features."""
+    mean, spread = train.images.mean(0), train.images.std(0).mean()
+    weight = torch.ones(len(train.pair)) if way == "biased" else even(train.pair)
+    net, features = nn.Linear(len(mean), int(train.label.max()) + 1), (train.images - mean) / spread
+    optimiser = torch.optim.LBFGS(net.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        losses = F.cross_entropy(net(features), train.label, reduction="none")
+        total = losses @ weight / weight.sum() + PROBE_DECAY * net.weight.square().sum() / 2
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return net((held.images - mean) / spread).argmax(1) == held.label
+
+
 def estimate(values: Tensor, weight: Tensor, groups: Tensor) -> tuple[float, float, str]:
     """The weighted mean of (seeds, images), its 95% margin, and what most of that comes from.
 
@@ -94,9 +119,9 @@ def estimate(values: Tensor, weight: Tensor, groups: Tensor) -> tuple[float, flo
     mean, draws = by_seed.mean(), max(len(groups[weight > 0].unique()), 2)
     by_group = groups.bincount(weight * (by_image - mean))
     of_images = float(by_group.square().sum()) * draws / (draws - 1) + 1 / draws**2
-    of_seeds = float(by_seed.var()) / len(values)
+    of_seeds = float(by_seed.var()) / len(values) if len(values) > 1 else 0.0
     variance = of_images + of_seeds
-    freedom = variance**2 / (of_images**2 / (draws - 1) + of_seeds**2 / (len(values) - 1))
+    freedom = variance**2 / (of_images**2 / (draws - 1) + of_seeds**2 / max(len(values) - 1, 1))
     limit = "too few held-out images" if of_images > of_seeds else "classifiers that vary so"
     return float(mean), student.ppf(0.975, freedom) * math.sqrt(variance), limit
 
@@ -114,88 +139,111 @@ def accuracy(right: Tensor, held: Examples, groups: Tensor) -> Scores:
     return scores
 
 
-def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor) -> str:
+def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor, classes: int) -> str:
     """On the rare pairs together, against the best other way, seed by seed and image by image."""
     rare, usual = held.is_rare.float(), (~held.is_rare).float()
     best = max((way for way in right if way != OURS), key=lambda way: (right[way] @ rare).sum())
     gain, margin, limit = estimate(right[OURS] - right[best], rare, groups)
     figures = f"{gain:+.2f} ± {margin:.2f} on the rare pairs, against {TITLES[best]}"
-    # Guessing beats a classifier that x2 misleads. So both parts have to be above chance.
-    chance = 1 / len(held.label.unique())
-    for part in (rare, usual) if usual.any() else (rare,):
-        mean, noise, _ = estimate(
-            right[OURS], part * even(held.label + 10_000 * held.is_rare), groups
-        )
-        if gain > margin and mean - noise <= chance:
-            return (
-                f"does not help: {figures}, but a classifier with them does no better than chance"
-            )
-    if gain > margin:
-        return f"helps: {figures}"
-    return (
-        f"does not help: {figures}"
-        if gain + margin < USEFUL
-        else f"cannot tell, with {limit}: {figures}"
+    change, noise, _ = (
+        estimate(right[OURS] - right[best], usual, groups) if usual.any() else (0, 0, "")
     )
+    if gain < -margin or change < -max(gain, noise):
+        return f"hurts: {figures}, and {change:+.2f} ± {noise:.2f} on the majority"
+    if gain <= margin:
+        said = "does not help" if gain + margin < USEFUL else f"cannot tell, with {limit}"
+        return f"{said}: {figures}"
+    # Guessing beats a classifier that x2 misleads. So both parts have to be above chance.
+    for part in filter(torch.any, (rare, usual)):
+        mean, noise, _ = estimate(right[OURS], part * even(2 * held.label + held.is_rare), groups)
+        if mean - noise <= 1 / classes:
+            return f"does not help: {figures}, but with them it does no better than chance"
+    return f"helps: {figures}"
 
 
-def compare(
-    train: Examples,
-    samples: Examples,
-    held: Examples,
-    *,
-    groups: Tensor | None,
+def from_scratch(
+    train: Examples, held: Examples, way: str, seed: int, device: torch.device, **how: Any
+) -> Tensor:
+    """Which held-out images a small network names rightly."""
+    devices.seed(seed, device)  # so every way starts from the same weights
+    net = classifier(train.images, int(train.label.max()) + 1).to(device)
+    fit(net, train, way, **how)
+    with torch.no_grad():
+        named = [net(y.to(device) / 127.5 - 1).argmax(1) for y in held.images.split(500)]
+    return torch.cat(named).cpu() == held.label
+
+
+def joined(*parts: Examples) -> Examples:
+    return Examples(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def try_downstream(
+    dataset: Dataset,
+    samples: Split,
     seed: int,
     device: torch.device,
+    data_dir: Path,
     steps: int | None = None,
     dro: float | None = None,
 ) -> Scores:
-    """What downstream.json holds."""
+    """Do these images help a classifier of x1? The answer is what downstream.json holds."""
+    layout = dataset.layout
+
+    def examples(part: Split) -> Examples:
+        return Examples(part.images, part.x1, layout.pair(part), ~layout.is_majority(part))
+
+    train, extra, held = map(examples, (dataset.train, samples, dataset.held_out))
+    groups = torch.arange(len(held.pair)) if dataset.groups is None else dataset.groups
     steps = steps or min(max(len(train.pair) // 3, 300), 1500)  # some twenty passes
     record: Scores = {"steps": steps, "dro": dro, "accuracy": {}}
     if (n := int(held.is_rare.sum())) < TOO_FEW:
         why = f"cannot tell, with too few held-out images: the rare pairs have {n} of {TOO_FEW}"
         return record | {"verdict": why}
-    both = Examples(*map(torch.cat, zip(train, samples, strict=True)))
+
+    def judged(right: dict[str, Tensor]) -> Scores:
+        scores = {way: accuracy(right[way], held, groups) for way in right}
+        return {"accuracy": scores, "verdict": verdict(right, held, groups, layout.n1)}
+
     right = {}
     for way in (way for way in TITLES if way != "group DRO" or dro is not None):
         print(f"Training {SEEDS} classifiers: {TITLES[way]}", flush=True)
-        by_seed = []
-        for i in range(SEEDS):
-            torch.manual_seed(seed + i)  # so every way starts from the same weights
-            net = classifier(train.images, int(train.label.max()) + 1).to(device)
-            fit(net, both if way == OURS else train, way, steps, dro)
-            with torch.no_grad():
-                named = [net(y.to(device) / 127.5 - 1).argmax(1) for y in held.images.split(500)]
-            by_seed.append(torch.cat(named).cpu() == held.label)
-        right[way] = torch.stack(by_seed).float()
-    groups = torch.arange(len(held.pair)) if groups is None else groups
-    record["accuracy"] = {way: accuracy(right[way], held, groups) for way in right}
-    return record | {"verdict": verdict(right, held, groups)}
+        given = joined(train, extra) if way == OURS else train
+        seeds = range(seed, seed + SEEDS)
+        named = [from_scratch(given, held, way, i, device, steps=steps, dro=dro) for i in seeds]
+        right[way] = torch.stack(named).float()
+    record |= judged(right)
 
-
-def try_downstream(
-    dataset: Dataset, samples: Split, seed: int, device: torch.device, **options: Any
-) -> Scores:
-    """Do these images help a classifier of x1?"""
-    layout = dataset.layout
-    parts = (
-        Examples(part.images, part.x1, layout.pair(part), ~layout.is_majority(part))
-        for part in (dataset.train, samples, dataset.held_out)
+    try:
+        net = load_inception(data_dir).to(device)
+    except InputError as error:
+        why = str(error).removesuffix(", or use --features oracle.")
+        return record | {"probe": {"accuracy": {}, "verdict": f"not run, since {why}"}}
+    few = (examples(layout.evened(part, PROBE_IMAGES)) for part in (dataset.train, samples))
+    train, extra, held = (
+        part._replace(images=inception_features(net, part.images, device, PROBE_SIZE))
+        for part in (*few, held)
     )
-    return compare(*parts, groups=dataset.groups, seed=seed, device=device, **options)
+    ways = {"biased": train, "re-weighted": train, OURS: joined(train, extra)}
+    right = {way: probed(given, held, way)[None].float() for way, given in ways.items()}
+    return record | {"probe": judged(right)}
 
 
 def table(record: Scores) -> str:
-    columns = {"mean": "mean", "rare": "rare pairs", "worst": "worst pair"}
-    rows = [["accuracy on x1", *columns.values()]] if record["accuracy"] else []
-    for way, row in record["accuracy"].items():
-        rows.append(
-            [TITLES[way], *("-" if row.get(k) is None else f"{row[k]:.3f}" for k in columns)]
-        )
-    lines = ["{:30}{:>8}{:>12}{:>12}".format(*row) for row in rows]
-    return "\n".join(
-        [*lines, f"Verdict on training a classifier with these images: {record['verdict']}"]
+    columns, lines = {"mean": "mean", "rare": "rare pairs", "worst": "worst pair"}, []
+    for which, tried in answers(record).items():
+        rows = [["accuracy on x1", *columns.values()]] if tried["accuracy"] else []
+        for way, row in tried["accuracy"].items():
+            cells = ("-" if row.get(key) is None else f"{row[key]:.3f}" for key in columns)
+            rows.append([TITLES[way], *cells])
+        lines += ["{:30}{:>8}{:>12}{:>12}".format(*row) for row in rows]
+        lines.append(f"Verdict on these images, for {which}: {tried['verdict']}")
+    return "\n".join(lines)
+
+
+def answers(record: Scores) -> dict[str, Scores]:
+    found = {"a small classifier that is trained from scratch": record}
+    return found | (
+        {"a linear probe on a pretrained network": record["probe"]} if "probe" in record else {}
     )
 
 
@@ -205,3 +253,11 @@ def recorded(run: Path) -> str:
         return table(json.loads((run / "downstream.json").read_bytes()))
     command = as_typed("tools.downstream", run)
     return f"There is no verdict on whether these images help a classifier. For one, run: {command}"
+
+
+def refuse_harm(run: Path, anyway: bool, remedy: str = "--anyway") -> None:
+    # Before format 4, a loss beyond its margin was called "does not help".
+    for line in recorded(run).splitlines():
+        loss = re.search(r"does not help: -([\d.]+) ± ([\d.]+)", line)
+        if not anyway and (": hurts: " in line or loss and float(loss[1]) > float(loss[2])):
+            raise InputError(f"these images did harm. {line}. {remedy} gives them all the same.")

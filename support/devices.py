@@ -104,6 +104,16 @@ def hardware(device: torch.device) -> str:
     return "Apple GPU (MPS)" if device.type == "mps" else cpu
 
 
+def seed(n: int, device: torch.device | str) -> None:
+    """The CPU and this device. torch.manual_seed would reset the caller's other cards too."""
+    torch.default_generator.manual_seed(n)
+    if (device := torch.device(device)).type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(n)
+    elif device.type == "mps":
+        torch.mps.manual_seed(n)
+
+
 def place(model: nn.Module, device: torch.device) -> None:
     # Channels last is faster on a CPU. On CUDA, GroupNorm would copy it to and fro.
     order = torch.channels_last if device.type == "cpu" else torch.preserve_format

@@ -2,12 +2,14 @@
 
 import importlib
 import io
+import re
 import shlex
 import sys
 from collections.abc import Callable
 from types import ModuleType
 
 PACKAGE = __name__.removesuffix("support.errors")  # "proregen." once installed, and else nothing
+OUT_OF_MEMORY = "out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
 
 
 class InputError(ValueError):
@@ -56,7 +58,9 @@ def exit_on_error(main: Callable[[], object]) -> None:
         main()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:  # torch raises the second, on every device
+        if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
+            raise
         sys.exit("error: memory ran out. Free some, or lower --size, and repeat the command.")
     except KeyboardInterrupt as stop:
         sys.exit(f"Stopped. {stop}".strip())

@@ -107,6 +107,8 @@ def remembered(path: Path, make: Callable[[], Any], keep: Callable = lambda made
     with locked(path.with_suffix(".lock")):  # of runs that start together, one does the work
         if path.exists():
             return load_tensors(path, "Delete it, and it will be made again.")
+        for left in path.parent.glob(f".{path.name}.*.tmp"):  # by a process that was killed
+            left.unlink(missing_ok=True)
         made = make()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +145,7 @@ def empty_folder(folder: Path) -> Path:
 def samples_folder(out: Path | None) -> Path:
     """By default samples/, and once that is filled, samples-2/ and so on."""
     usual = (Path(f"samples-{i}" if i > 1 else "samples") for i in count(1))
-    return empty_folder(out or next(f for f in usual if not (f / "metadata.jsonl").exists()))
+    return empty_folder(out or next(f for f in usual if not f.is_file() and not any(f.glob("*"))))
 
 
 def write_folder(folder: Path, rows: Iterable[tuple[Image.Image, dict[str, str]]]) -> None:
@@ -154,10 +156,11 @@ def write_folder(folder: Path, rows: Iterable[tuple[Image.Image, dict[str, str]]
     lines, written = [], []
     try:
         for i, (picture, cells) in enumerate(rows):
-            written.append(folder / f"{i:06}.png")
+            written.append(folder / f"{i:06}.{'tif' if picture.mode == 'F' else 'png'}")
             picture.save(written[-1])
             lines.append(json.dumps({"file_name": written[-1].name, **cells}, ensure_ascii=False))
-        write_whole(folder / "metadata.jsonl", "".join(f"{line}\n" for line in lines).encode())
+        text = "".join(f"{line}\n" for line in lines)  # a file's name need not be valid Unicode
+        write_whole(folder / "metadata.jsonl", text.encode(errors="backslashreplace"))
     except BaseException:
         for path in written:
             path.unlink(missing_ok=True)

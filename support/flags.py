@@ -25,6 +25,21 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
 
 
+def as_number(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) and "_" not in text else None
+    except ValueError:
+        return None
+
+
+def core(value: str) -> str:
+    """What spellings of one class share: 1 and 1.0, or bar, BAR, bar. and full-width letters."""
+    text = unicodedata.normalize("NFKC", value).casefold()
+    if (n := as_number(text)) is not None:
+        return repr(n + 0.0)
+    return re.sub(r"(?<=[^\W\d])[-_ ](?=[^\W\d])", " ", text.strip(".,;: '\""))
+
+
 def column_name(text: object) -> str:
     return tidy(str(text)).casefold().replace(" ", "_")
 

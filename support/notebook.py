@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from support import devices
 from support.capture import captured
 from support.errors import InputError
 from support.files import locked, refuse_to_overwrite
@@ -50,7 +51,7 @@ class Notebook:
         for first in range(self.state["step"], self.end, every):
             began, last = time.perf_counter(), min(first + every, self.end)
             for step in range(first, last):
-                torch.manual_seed(hash((seed, step)))  # so a resumed run draws the same
+                devices.seed(hash((seed, step)), self.device)  # so a resumed run draws the same
                 yield step - start
             losses = self.mean_losses()
             took = time.perf_counter() - began
@@ -93,6 +94,7 @@ class Notebook:
         with locked(folder / "lock", wait=False):
             if saved_at(folder) != self.state.get("saved_at"):  # it was read before it was locked
                 raise InputError(f"another process has used {folder}. Repeat the command.")
+            self.drop([".*.[0-9]*.tmp"])  # what a killed process was writing
             if not has_run(folder):
                 self.save()
             try:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 
 from support.errors import InputError, refuse_all
 from support.files import remembered
+from support.settings import short_hash
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ MANY = 500  # files, from which progress is shown and the pixels are cached
 FULL_RANGE = (0.0, 65535.0)
 MISSING = "is missing. Restore it, or correct its name."
 TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # EXIF's
+
+Source = Path | np.ndarray  # a file, or an image in memory
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,27 @@ def find(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
 
 
+def from_array(y: np.ndarray) -> Image.Image:
+    """Channels may come first or last. Grey whole numbers are read as a file of 16 bits is."""
+    if y.ndim == 3 and y.shape[2] > 4:
+        y = y.transpose(1, 2, 0)
+    y = y[:, :, 0] if y.shape[2:] == (1,) else y
+    if y.ndim < 2 or y.shape[2:] not in ((), (3,), (4,)) or y.dtype.kind not in "biuf":
+        raise InputError(f"is {y.dtype} of shape {y.shape}. Give 1, 3 or 4 channels of numbers.")
+    if y.dtype.kind in "iu" and y.itemsize > 1 and y.ndim == 2:
+        return Image.fromarray(y.astype(np.float32))
+    white = 1 if y.dtype.kind in "bf" else 255
+    if not -white / 4 <= y.min() <= y.max() <= 1.25 * white:  # resizing overshoots a little
+        raise InputError(f"runs from {y.min():g} to {y.max():g}. Give {y.dtype} from 0 to {white}.")
+    return Image.fromarray(in_8_bits(y.astype(np.float32), (0, white)))
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Source) -> Iterator[Image.Image]:
     """Only the header is read here. A fault, now or later, ends a sentence about the file."""
+    if isinstance(path, np.ndarray):
+        yield from_array(path)
+        return
     try:
         # Given a path, Pillow maps a TIFF into memory, and then turns it wrongly.
         with open(path, "rb") as file, Image.open(file, formats=FORMATS) as image:
@@ -94,15 +114,17 @@ def as_shown(image: Image.Image, levels: Sequence[float] | None, ground: str = "
     """Upright, in sRGB and on a ground. With no levels, a deep image keeps its own, as floats."""
     image.load()  # which turns a TIFF
     profile, turn = image.info.get("icc_profile"), TURNS.get(image.getexif().get(0x0112, 1))
+    is_negative = getattr(image, "tag_v2", {}).get(262) == 0  # a TIFF whose zero is white
     image = image if turn is None else image.transpose(turn)  # exif_transpose trips on odd tags
     if is_deep(image):  # convert would clip it to white, not scale it
         deep = np.asarray(image, np.float32)
         if not np.isfinite(deep).all():
             raise ValueError("some of its pixels are not numbers")
+        image = Image.fromarray(FULL_RANGE[1] - deep if is_negative else deep)
         return (
-            Image.fromarray(in_8_bits(deep, levels)).convert("RGB")
+            Image.fromarray(in_8_bits(np.asarray(image), levels)).convert("RGB")
             if levels
-            else Image.fromarray(deep)
+            else image
         )
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     mode = {"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB")
@@ -156,13 +178,13 @@ class Rules:
     levels: Callable[[list[np.ndarray]], tuple[float, ...]] = one_scale
 
 
-WHOLE, CENTRE = Rules("whole", whole), Rules("centre", centre)
+WHOLE, CENTRE = Rules("shown", whole), Rules("centre", centre)
 
 
-def in_parallel(work: Callable[[Path], Any], paths: Sequence[Path]) -> Iterator[Any]:
+def in_parallel(work: Callable[[Source], Any], paths: Sequence[Source]) -> Iterator[Any]:
     """Each file's result, or its InputError. Pillow and hashlib let threads run side by side."""
 
-    def attempt(block: Sequence[Path]) -> list[Any]:
+    def attempt(block: Sequence[Source]) -> list[Any]:
         results = []
         for path in block:
             try:
@@ -177,8 +199,8 @@ def in_parallel(work: Callable[[Path], Any], paths: Sequence[Path]) -> Iterator[
             yield from results
 
 
-def decode(paths: Sequence[Path], size: int, rules: Rules) -> dict[str, Any]:
-    def read(path: Path) -> np.ndarray:
+def decode(paths: Sequence[Source], size: int, rules: Rules) -> dict[str, Any]:
+    def read(path: Source) -> np.ndarray:
         with opened(path) as image:
             image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes far sooner when smaller
             return rules.square(image, size)
@@ -201,15 +223,19 @@ def decode(paths: Sequence[Path], size: int, rules: Rules) -> dict[str, Any]:
     return {"images": pixels, "faults": faults, "levels": levels}
 
 
-def read(paths: Sequence[Path], size: int, cache: Path | None, rules: Rules) -> Pictures:
-    def content(path: Path) -> str:
+def digest_of(paths: Sequence[Source]) -> str:
+    def content(path: Source) -> str:
         try:
-            return hashlib.sha256(path.read_bytes()).hexdigest()
+            stored = path.read_bytes() if isinstance(path, Path) else path.tobytes()
+            return hashlib.sha256(stored).hexdigest()
         except OSError as error:
             return str(error.errno)
 
-    digest = hashlib.sha256(json.dumps(list(in_parallel(content, paths))).encode()).hexdigest()[:16]
-    make = partial(decode, paths, size, rules)
+    return short_hash(list(in_parallel(content, paths)), 16)
+
+
+def read(paths: Sequence[Source], size: int, cache: Path | None, rules: Rules) -> Pictures:
+    digest, make = digest_of(paths), partial(decode, paths, size, rules)
     if cache is None or len(paths) < MANY:
         return Pictures(**make(), digest=digest)
     path = cache / f"pictures-{rules.name}-{size}-{digest}.pt"
@@ -217,7 +243,9 @@ def read(paths: Sequence[Path], size: int, cache: Path | None, rules: Rules) -> 
     return Pictures(**remembered(path, make, lambda made: not made["faults"]), digest=digest)
 
 
-def read_all(paths: Sequence[Path], size: int, cache: Path | None, rules: Rules = CENTRE) -> Tensor:
+def read_all(
+    paths: Sequence[Source], size: int, cache: Path | None, rules: Rules = CENTRE
+) -> Tensor:
     pictures = read(paths, size, cache, rules)
     refuse_all([f"{paths[i]} {fault}" for i, fault in pictures.faults.items()])
     return pictures.images

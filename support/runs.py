@@ -157,6 +157,8 @@ def default_folder(s: Any, usual: Any, made_of: Values) -> Path:
     """
     parts = [s.method, s.model, short_name(s), str(s.corr), s.preset, f"seed{s.seed}"]
     plain = Path("runs", "-".join(parts + changes(s, usual)))
+    if len(plain.name.encode()) > 240:  # a file system allows 255 bytes, and the hash may follow
+        plain = Path("runs", "-".join([*parts, short_hash(changes(s, usual))]))
     own = plain.with_name(f"{plain.name}-{code_label(made_of)}")
     if has_run(own):
         return own

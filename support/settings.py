@@ -28,7 +28,7 @@ II = Annotated[T, "stage II"]
 Sampling = Annotated[T, "sampling"]  # --sample may change it too
 
 BUILT_IN = ("cmnist", "mnistcorr", "ccifar", "celeba")
-READER = 3  # the rules by which own images are read. A stored run keeps those that it had.
+READER = 4  # the rules by which own images are read. A stored run keeps those that it had.
 MAX_SAMPLES = 1_000_000  # they are held in memory
 
 
@@ -53,8 +53,8 @@ def strength(given: Any) -> float | str:
 
 def two_columns(given: Any) -> tuple[str, ...]:
     names = () if isinstance(given, str) else tuple(map(column_name, given))
-    if len(names) != 2 or len({*names, "file_name", "split"}) < 4:
-        raise ValueError("give two different columns, other than file_name and split.")
+    if len(names) != 2 or len({*names, "file_name", "split", "image"}) < 5:
+        raise ValueError("give two different columns, other than file_name, split and image.")
     return names
 
 
@@ -89,7 +89,7 @@ class Reading:
     labels: Annotated[str | None, full_path] = None  # their label table (default: found)
     file_column: Column = None  # the column that names the images (default: found)
     split: Column = None  # the column that says what is held out (default: found), or none
-    group: Column = None  # rows that share its value stay together (default: found), or none
+    group: Column = None  # what alone keeps images together (default: all that can), or none
     ignore: Words = ()  # leave out the rows with these labels
     classes: Words = ()  # these labels are classes, though they look like gaps or lists
     bins: Annotated[int | None, number(2, 50)] = None  # cut numbers into so many quantiles
@@ -144,6 +144,7 @@ class Options(Machine):
     x1: str | None = None  # with --sample: the value of x1 (default: each in turn)
     x2: str | None = None  # with --sample: the value of x2 (default: each in turn)
     balance: bool = False  # with --sample: draw what evens the set out
+    anyway: bool = False  # with --sample: write images even if they were found to do harm
 
 
 def marked(kind: Any, mark: str) -> set[str]:

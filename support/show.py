@@ -1,5 +1,6 @@
 """What a user is shown: scores as text, and images in named rows and columns."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,13 @@ def table(results: Scores) -> str:
 
 def to_picture(image: Tensor) -> Image.Image:
     return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def legible(names: Sequence[str]) -> tuple[str, ...]:
+    """Pillow's font has ASCII alone. So accents go, and a name in another script is numbered."""
+    letters = (unicodedata.normalize("NFKD", name) for name in names)
+    plain = ("".join(c for c in name if not unicodedata.combining(c)) for name in letters)
+    return tuple(name if name.isascii() else f"#{i + 1}" for i, name in enumerate(plain))
 
 
 def labelled(

@@ -56,7 +56,7 @@ def test_a_list_of_words_is_no_message():
 
 def test_the_hash_is_the_same_on_every_python_and_once_installed():
     source = "import data\ndef f(x: int, *, y=1) -> None:\n    return data.g(x[1:], f'{y}')\n"
-    assert code_hash.of_source(source) == code_hash.of_source(as_a_package(source)) == "HASH"
+    assert code_hash.of_source(source) == code_hash.of_source(as_a_package(source)) == "74b1a3"
     (function,) = ast.parse("def f(): pass").body
     before, function._fields = code_hash.outline(function), (*function._fields, "of_a_later_python")
     function.of_a_later_python = []

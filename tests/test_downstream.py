@@ -1,13 +1,18 @@
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import data
+import gan
 from beyond import verdict
 from support import runs
-from tools import downstream
+from support.errors import InputError
+from tools import api, downstream
 
 import pytest
 import torch
+from test_folders import table, write
 
 
 def test_perfect_samples_help_the_classifier(digits, monkeypatch):
@@ -18,7 +23,9 @@ def test_perfect_samples_help_the_classifier(digits, monkeypatch):
     runs.save_results(Path("run/results.json"), {"settings": settings})
     data.save_npz(Path("run/samples.npz"), digits.oracle_train)
     downstream.main(["run", "--steps", "100", "--device", "cpu"])
-    scores = json.loads(Path("run/downstream.json").read_text())["accuracy"]
+    record = json.loads(Path("run/downstream.json").read_text())
+    assert "pretrained network: not run, since the Inception weights" in verdict.table(record)
+    scores = record["accuracy"]
     assert scores["with samples"]["rare"] > scores["re-weighted"]["rare"] + 0.05
     assert scores["re-weighted"]["rare"] > scores["biased"]["rare"] + 0.05
 
@@ -41,18 +48,62 @@ def right(n, usual, rare):
     [
         (400, (0.95, 0.6), (0.95, 0.75), "helps: +0.1"),
         (400, (0.95, 0.6), (0.95, 0.6), "does not help: "),
-        (400, (0.95, 0.6), (0.95, 0.4), "does not help: -0.2"),
+        (400, (0.95, 0.6), (0.95, 0.4), "hurts: -0.2"),
+        (400, (0.95, 0.6), (0.57, 0.75), "hurts: +0.1"),  # the majority loses more
+        (400, (0.95, 0.6), (0.85, 0.85), "helps: +0.2"),
         (24, (0.95, 0.6), (0.95, 0.7), "cannot tell, with too few held-out images"),
-        (2000, (0.95, 0.05), (0.5, 0.5), "no better than chance"),  # labels that no picture shows
-        (2000, (0.95, 0.05), (0.3, 0.7), "no better than chance"),
+        (2000, (0.85, 0.05), (0.5, 0.5), "no better than chance"),  # labels that no picture shows
+        (2000, (0.85, 0.05), (0.3, 0.7), "no better than chance"),
     ],
 )
 def test_the_verdict_is_against_the_best_rival_on_the_rare_pairs(n, rival, ours, said):
     ways = {"biased": right(n, 1, 0), "jitter": right(n, *rival), verdict.OURS: right(n, *ours)}
-    text = verdict.verdict(ways, held_out(n), torch.arange(n))
+    text = verdict.verdict(ways, held_out(n), torch.arange(n), classes=2)
     assert (
         said in text and "colour jitter" in text and text.startswith("helps") == ("helps" in said)
     )
+
+
+def test_a_perfect_classifier_is_not_at_chance_where_one_pair_alone_is_held_out():
+    held = verdict.Examples(*(column[1::4] for column in held_out(320)))
+    ways = {"biased": torch.zeros(5, 80), verdict.OURS: torch.ones(5, 80)}
+    assert verdict.verdict(ways, held, torch.arange(80), classes=2).startswith("helps: +1.00")
+
+
+def test_the_probe_has_a_verdict_of_its_own(zigzags, monkeypatch):
+    """Here the probe's features are the pixels, and the samples' labels are all wrong."""
+    pixels = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(14), torch.nn.Flatten())
+    monkeypatch.setattr(verdict, "load_inception", lambda data_dir: pixels)
+    monkeypatch.setattr(verdict, "PROBE_SIZE", 28)
+    monkeypatch.setattr(verdict, "from_scratch", lambda given, held, *_, **how: held.label >= 0)
+    wrong = replace(zigzags.oracle_train, x1=1 - zigzags.oracle_train.x1)
+    record = verdict.try_downstream(zigzags, wrong, 0, torch.device("cpu"), Path())
+    scores = record["probe"]["accuracy"]
+    assert scores["re-weighted"]["rare"] > scores["biased"]["rare"] > 0
+    assert record["verdict"].startswith("does not help")
+    assert record["probe"]["verdict"].startswith("hurts")
+
+
+@pytest.mark.parametrize(
+    "said, is_refused",
+    [
+        ({"verdict": "hurts: -0.07 ± 0.02"}, True),
+        ({"verdict": "helps", "probe": {"accuracy": {}, "verdict": "hurts: -0.07 ± 0.02"}}, True),
+        ({"verdict": "does not help: -0.07 ± 0.02"}, True),  # as format 3 called harm
+        ({"verdict": "does not help: -0.01 ± 0.02"}, False),
+    ],
+)
+def test_images_that_hurt_even_no_set_out(tiny_presets, hasty_oracle, said, is_refused):
+    write(), table()
+    run = api.train("gan", dataset="set", attributes=("shape", "ground"), preset="demo")
+    (run.folder / "downstream.json").write_text(json.dumps({"accuracy": {}} | said))
+    argv = ["--sample", str(run.folder), "--balance"]
+    for balance in run.balanced, lambda: gan.SCRIPT.main(argv):
+        with pytest.raises(InputError, match="anyway") if is_refused else nullcontext():
+            balance()
+    assert Path("samples").exists() != is_refused
+    gan.SCRIPT.main([*argv, "--anyway", "--out", "more"])
+    assert len(run.balanced(anyway=True)) == 48 and Path("more/metadata.jsonl").exists()
 
 
 def test_the_margin_is_the_usual_one_and_a_patient_counts_once():

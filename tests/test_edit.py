@@ -65,23 +65,38 @@ def test_balance_names_each_source_and_repeats_the_verdict(finished, capsys):
             np.asarray(Image.open(p), float)
             for p in (f"more/{row['file_name']}", f"set/{row['source']}")
         )
-        assert edited.shape == (32, 32, 3) and abs(edited - source[1::2, 1::3]).mean() < 20
+        assert edited.shape == (64, 96, 3) and 0 < abs(edited - source).mean() < 20
+
+
+def test_the_verdict_is_on_the_images_that_are_written(tiny_presets, hasty_oracle, monkeypatch):
+    def with_stripes(self, y, x):  # so fine that enlarging and shrinking them changes them
+        return y + 0.3 * (torch.arange(32) % 2)
+
+    monkeypatch.setattr(edit.ResidualEditor, "edit", with_stripes)
+    write(image=lambda i: picture(i).resize((200, 150))), table()
+    run(edit, "run", *FOLDER)
+    edit.SCRIPT.main(["--sample", "run", "--balance", "--anyway", "--out", "more"])
+    written, judged = (
+        data.load_samples(Path(name), load().layout).images.flatten(1)
+        for name in ("more", "run/training-edits.npz")
+    )
+    assert len(written) == 20 and (written[:, None] == judged).all(2).any(1).all()
 
 
 def test_the_users_own_files_are_edited_also_at_full_size(finished):
     Path("mine").mkdir()
     picture(1).resize((150, 90)).save("mine/a.png"), picture(2).save("b.jpg")
     argv = ["--sample", "run", "--images", "mine", "b.jpg", "--x1", "a", "--x2"]
-    edit.SCRIPT.main([*argv, "v", "--full-size", "--out", "large"])
+    edit.SCRIPT.main([*argv, "v", "--out", "large"])
     assert [row["source"] for row in rows("large")] == [str(Path("mine/a.png")), "b.jpg"]
     large, source = (np.asarray(Image.open(p), float) for p in ("large/000000.png", "mine/a.png"))
     assert large.shape == source.shape and 0 < abs(large - source).mean() < 20
-    edit.SCRIPT.main([*argv, "v", "--out", "small"])
+    edit.SCRIPT.main([*argv, "v", "--no-full-size", "--out", "small"])
     assert Image.open("small/000000.png").size == (32, 32)
     for flags, cause in [
         ([*argv, "u"], "what a usually has"),
         (argv[:5], "takes --x1"),
-        (["--full-size"], "Add --sample"),
+        (["--images", "b.jpg"], "Add --sample"),
         (["--stage1", "run"], "no stage I"),
         ([*argv[:3], "lost.png", *argv[5:], "v"], "lost.png is missing"),
     ]:

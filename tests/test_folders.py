@@ -274,6 +274,11 @@ def test_a_patients_images_stay_on_one_side_unasked(tie):
     assert held and not held & trained and "Kept on one side" in data.describe(dataset)
 
 
+@pytest.mark.parametrize("change", [ImageOps.flip, lambda y: y.rotate(90), lambda y: y.rotate(180)])
+def test_a_turned_copy_is_found(change):
+    test_a_changed_copy_is_found_and_another_picture_is_not(change)
+
+
 def test_the_users_split_loses_a_trained_patient_and_keeps_a_shared_age():
     write()
     for column, held_out in ("patient_id", 0), ("age", 8):

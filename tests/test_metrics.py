@@ -148,8 +148,19 @@ def test_the_script_scores_anyones_samples(judge, digits, tmp_path):
 
 
 def test_missing_inception_weights_say_where_they_go(tmp_path):
-    with pytest.raises(InputError, match=r"inception_v3-\w+.pth, or use --features oracle"):
+    with pytest.raises(InputError, match=r"inception_v3-\w+.safetensors, or use --features oracle"):
         metrics.load_inception(tmp_path)
+
+
+def as_safetensors(weights):
+    header, numbers = {}, bytearray()
+    for name, w in weights.items():
+        start = len(numbers)
+        numbers += w.numpy().tobytes()
+        header[name] = {"shape": list(w.shape), "data_offsets": [start, len(numbers)]}
+        header[name]["dtype"] = "F32" if w.is_floating_point() else "I64"
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + numbers
 
 
 def test_inception_features_equal_torchvisions_at_any_batch_size(digits, tmp_path, monkeypatch):
@@ -159,11 +170,11 @@ def test_inception_features_equal_torchvisions_at_any_batch_size(digits, tmp_pat
     y = torch.nn.functional.interpolate(data.to_float(images), 299, mode="bilinear")
     with torch.no_grad():
         plain(y)  # moves batch norm's statistics, so that folding them in matters
-        torch.save(plain.state_dict(), tmp_path / "weights")
+        (tmp_path / "weights").write_bytes(as_safetensors(plain.state_dict()))
         plain.fc = torch.nn.Identity()
         expected = plain.eval()(y)
     digest = hashlib.sha256((tmp_path / "weights").read_bytes()).hexdigest()
-    (tmp_path / "weights").rename(tmp_path / f"inception_v3-{digest[:16]}.pth")
+    (tmp_path / "weights").rename(tmp_path / f"inception_v3-{digest[:16]}.safetensors")
     monkeypatch.setattr(inception, "INCEPTION_SHA256", digest)
     net = metrics.load_inception(tmp_path)
     torch.testing.assert_close(metrics.inception_features(net, images, CPU), expected)

@@ -78,7 +78,7 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
     assert contents(run) == before
     is_editor = state["settings"]["model"] == "edit"
     if not is_editor or state["format"] == 3:  # earlier, its sample had unchanged images too
-        main(["--sample", str(run), "--samples", "4", *["--anyway"] * is_editor])
+        main(["--sample", str(run), "--samples", "4", *["--anyway", "--no-full-size"] * is_editor])
         assert_same_pixels(run.name)
     metrics.main([str(run)])
     again, first = rows.read(run)

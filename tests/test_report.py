@@ -172,7 +172,9 @@ def test_a_panel_shows_the_first_samples_of_rare_pairs_of_the_lowest_seed(digits
         runs.save_results(Path(run, "results.json"), row(seed=seed))
         data.save_npz(Path(run, "samples.npz"), samples)
         panels.keep(Path(run), e)
-    assert [path.name for path in Path("strips").glob("*seed*")] == ["cmnist-gan-proregen-seed1.png"]
+    assert [path.name for path in Path("strips").glob("*seed*")] == [
+        "cmnist-gan-proregen-seed1.png"
+    ]
     strip = panels.pil_to_tensor(panels.Image.open(panels.strip_of(e))).chunk(10, dim=2)
     samples, columns = digits.oracle_train, Path("strips/cmnist-columns.txt").read_text().split()
     assert columns[0] == "0,blue"

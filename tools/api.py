@@ -1,28 +1,33 @@
 """proregen.train and proregen.load: a thin layer over the scripts, which raises and never exits."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import data
 import metrics
-from beyond import edit_files
+from beyond import edit_files, verdict
 from data import Labels, Layout, Split
-from support import devices, files, flags, runs
+from support import devices, files, flags, pictures, runs
 from support.errors import InputError
-from support.settings import default_data_dir, short_hash
+from support.own.folder import MAX_MEMORY
+from support.settings import default_data_dir
 from tools import scripts
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
-from torchvision.transforms.functional import pil_to_tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+MOST_IMAGES = MAX_MEMORY // (3 * 32**2)
 
 
 @contextmanager
@@ -32,35 +37,46 @@ def callers_random_state(device: torch.device) -> Iterator[None]:
         yield
 
 
-def as_uint8(image: Any) -> Tensor:
-    y = (
-        pil_to_tensor(image.convert("RGB"))
-        if isinstance(image, Image.Image)
-        else torch.as_tensor(image)
-    )
-    y = y[None] if y.dim() == 2 else y
-    if y.is_floating_point() and y.min() >= 0 and y.max() <= 1:
-        y = (255 * y).round().byte()
-    if y.dtype != torch.uint8 or y.dim() != 3 or len(y) not in (1, 3):
-        raise ValueError("an image is no PIL image, nor C × H × W in uint8 or from 0 to 1")
-    return y.cpu()
+def item_of(row: Any, attributes: tuple[str, str]) -> tuple[Image.Image, dict[str, str]]:
+    """A row is (image, x1, x2), or a dict with `image` and the attributes, as Hugging Face's."""
+    y, *x = (row[key] for key in ("image", *attributes)) if isinstance(row, Mapping) else row
+    y, *x = (part.numpy(force=True) if isinstance(part, Tensor) else part for part in (y, *x))
+    image = y if isinstance(y, Image.Image) else pictures.from_array(np.asarray(y))
+    labels = (str(np.asarray(value).astype(str).item()) for value in x)
+    return pictures.as_shown(image, None), dict(zip(attributes, labels, strict=True))
 
 
-def stored(dataset: Any, data_dir: Path) -> Path:
-    """Images in memory become an .npz in the cache, so that their run can be resumed and scored."""
-    try:
-        rows = zip(*dataset, strict=True) if isinstance(dataset, tuple) else iter(dataset)
-        images, x1, x2 = zip(*((as_uint8(y), a, b) for y, a, b in rows), strict=True)
-        labels = [np.array([np.asarray(value).item() for value in x]) for x in (x1, x2)]
-        pixels = torch.stack(images).permute(0, 2, 3, 1)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"dataset must give (image, x1, x2), with images of one size: {error}"
-        ) from None
-    name = short_hash([files.digest_of([pixels]), *(x.tolist() for x in labels)], 16)
-    (folder := data_dir / "in-memory").mkdir(parents=True, exist_ok=True)
-    files.save_arrays(folder / f"{name}.npz", images=pixels.numpy(), x1=labels[0], x2=labels[1])
-    return folder / f"{name}.npz"
+def items_of(dataset: Any, attributes: tuple[str, str]) -> Iterator[tuple]:
+    """Exactly len(dataset) of them, since a __getitem__ may well go on past that."""
+    if isinstance(dataset, tuple):
+        if len(set(map(len, dataset))) > 1:
+            raise InputError("dataset has columns of different lengths. Give one label an image.")
+        dataset = list(zip(*dataset, strict=True))
+    elif isinstance(dataset, IterableDataset):
+        dataset = list(islice(dataset, MOST_IMAGES + 1))
+    if not isinstance(dataset, Sized) or not 0 < len(dataset) <= MOST_IMAGES:
+        raise InputError(f"dataset needs a length, from 1 to {MOST_IMAGES:,}.")
+    torch.default_generator.manual_seed(0)  # so that a random transform gives the same again
+    for i in range(len(dataset)):
+        try:
+            yield item_of(dataset[i], attributes)  # type: ignore[index]
+        except Exception as error:  # of the user's own code too
+            wanted = f"(image, x1, x2), or a dict of image, {' and '.join(attributes)}"
+            raise InputError(f"dataset[{i}] must give {wanted}: {error!r}") from error
+
+
+def stored(dataset: Any, attributes: tuple[str, str], home: Path) -> Path:
+    """Images in memory become a folder. So they are read as files are, and their run can resume."""
+    first, again = (list(islice(items_of(dataset, attributes), 30)) for _ in range(2))
+    if first != again:
+        raise InputError("the dataset's images differ at each reading. Take its augmentation out.")
+    home.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=home) as scratch:
+        files.write_folder(
+            new := files.empty_folder(Path(scratch, "set")), items_of(dataset, attributes)
+        )
+        path = home / pictures.digest_of(sorted(new.iterdir()))
+        return path if path.exists() else new.rename(path)
 
 
 def train(script: str, **values: Any) -> "Run":
@@ -69,11 +85,12 @@ def train(script: str, **values: Any) -> "Run":
         raise InputError("train only trains. To sample, use proregen.load(run).sample().")
     device = devices.device_named(str(values.get("device") or "auto"))
     data_dir = Path(values.get("data_dir") or default_data_dir()).expanduser()
-    if isinstance(values.get("dataset"), Dataset | tuple | list):
-        values["dataset"] = stored(values["dataset"], data_dir)
     with callers_random_state(device), torch.enable_grad():
-        folder = scripts.named(script, values).execute(values, flags.as_words(values))
-    return load(folder, str(device), data_dir)
+        if not isinstance(values.get("dataset"), str | os.PathLike | None):
+            values["attributes"] = attributes = values.get("attributes") or ("x1", "x2")
+            values["dataset"] = stored(values["dataset"], attributes, data_dir / "in-memory")
+        run = scripts.named(script, values).execute(values, flags.as_words(values))
+    return load(run, str(device), data_dir)
 
 
 def load(
@@ -137,15 +154,14 @@ class Run:
         if x1 is None or x2 is None:
             raise InputError("name x1, what the images show, and x2, what they are to get.")
         asked = data.request(self.layout, x1, x2, len(images))
+        small = F.interpolate(images, (self.layout.size,) * 2, mode="bilinear", antialias=True)
         with callers_random_state(self.device):
-            torch.manual_seed(seed)
-            rows = enumerate(images)
-            return torch.stack(
-                [edit_files.at_any_size(self.model, y, asked[i : i + 1]) for i, y in rows]
-            )
+            edits = edit_files.edited(self.model.edit, small, asked, seed, self.device).images
+        return torch.stack(list(map(edit_files.enlarged, images, small, edits)))
 
     def balanced(self, seed: int = 0, anyway: bool = False) -> TensorDataset:
         """(image, x1, x2): the real training images, and as many drawn as even the pairs out."""
+        verdict.refuse_harm(self.folder, anyway, "anyway=True")
         train = self.dataset.train
         have = tuple(self.layout.counts(train).flatten().tolist())
         if len(set(have)) > 1:

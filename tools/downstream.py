@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> None:
     name = "training-edits.npz" if s.get("model") == "edit" else "samples.npz"
     samples = data.load_samples(args.run / name, dataset.layout)
     tried = verdict.try_downstream(
-        dataset, samples, s["seed"], args.device, steps=args.steps, dro=args.dro
+        dataset, samples, s["seed"], args.device, args.data_dir, steps=args.steps, dro=args.dro
     )
     made = metrics.provenance(args.device, own_command("tools.downstream", argv))
     record = {"format": results["format"], "settings": s} | made | tried

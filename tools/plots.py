@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def losses_and_grid(run: Path) -> Figure:
     """Whichever of the two the folder still holds."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
-    if (run / "log.jsonl").is_file():
+    with suppress(OSError, ValueError, KeyError, TypeError):  # it is missing, or damaged
         log = [json.loads(line) for line in (run / "log.jsonl").read_bytes().splitlines()]
         losses = ((row["stage"], name) for row in log for name in list(row)[3:])  # after `seconds`
         for stage, name in dict.fromkeys(losses):
@@ -111,7 +112,7 @@ def losses_and_grid(run: Path) -> Figure:
             left.plot(*zip(*points, strict=True), label=f"stage {stage}: {name}")
             left.legend(frameon=False)
     left.set(xlabel="step", ylabel="loss")
-    if (run / "grid.png").is_file():
+    with suppress(OSError):
         right.imshow(Image.open(run / "grid.png").convert("RGB"), interpolation="nearest")
     right.axis("off")
     return figure

@@ -1,18 +1,18 @@
 """The user's own images, in a folder or an .npz, as tensors with a held-out part."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from support import pictures, runs
 from support.errors import InputError, listed, refuse_all
-from support.files import digest_of
+from support.flags import core, tidy
 from support.own import holdout, listing, splits, values
 from support.own.listing import Listing
 from support.settings import READER, Choice, Reading, short_hash
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 MAX_MEMORY = 4 * 2**30  # bytes of pixels: 1,398,101 images of 32 pixels, or 87,381 of 128
@@ -36,8 +36,7 @@ class Own:
     notes: tuple[str, ...]
 
 
-def read_npz(path: Path) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    """Its images, (N, C, H, W), and its two columns of labels."""
+def list_npz(path: Path, limit: int) -> Listing:
     try:
         with np.load(path) as file:
             if file.zip.getinfo("images.npy").file_size > MAX_MEMORY:
@@ -48,40 +47,35 @@ def read_npz(path: Path) -> tuple[Tensor, np.ndarray, np.ndarray]:
             f"{path} could not be read ({error}). "
             "Write it with numpy.savez(path, images=..., x1=..., x2=...)."
         ) from error
-    is_images = images.ndim == 3 or images.ndim == 4 and images.shape[3] in (1, 3)
-    if images.dtype != np.uint8 or not is_images or images.size == 0:
-        raise InputError(
-            f"{path}: images is {images.dtype} of shape {images.shape}. "
-            "Save uint8 images, 0 to 255, as N × H × W × C with 1 or 3 channels."
-        )
-    for name, labels in ("x1", x1), ("x2", x2):
-        if labels.shape != (len(images),):
+    if images.ndim < 3 or images.size == 0 or len(images) > limit:
+        raise InputError(f"{path}: images is {images.shape}. Save 1 to {limit:,} as N × H × W × C.")
+    for name, x in ("x1", x1), ("x2", x2):
+        if x.size != len(images):
             raise InputError(f"{path}: {name} does not fit the images. Save one label for each.")
-    return torch.from_numpy(images.reshape(*images.shape[:3], -1)).permute(0, 3, 1, 2), x1, x2
-
-
-def list_npz(path: Path, size: int, limit: int) -> tuple[Listing, Tensor]:
-    images, x1, x2 = read_npz(path)
-    if len(images) > limit:
-        raise InputError(f"{path} has more than {limit:,} images. Lower --size.")
-    labels = zip(map(str, x1.tolist()), map(str, x2.tolist()), strict=True)
+    labels = zip(*(map(tidy, x.ravel().astype(str).tolist()) for x in (x1, x2)), strict=True)
     rows = [splits.Row(str(path), str(i), pair, {}, "") for i, pair in enumerate(labels)]
-    images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
-    return Listing(rows), images.expand(-1, 3, -1, -1)
+    return Listing(lambda file: images[int(file)], rows)
+
+
+def listing_of(path: Path, how: Reading, limit: int) -> Listing:
+    return listing.read(path, how, limit) if path.is_dir() else list_npz(path, limit)
 
 
 def name_classes(found: Listing, how: Choice) -> None:
     """The rows get their classes' own names. Those that name none leave the listing."""
     assert how.attributes
     rows = found.rows + found.missing
-    cells = {values.core(value) for row in rows for value in row.values}
+    cells = {core(value) for row in rows for value in row.values}
     for value in *how.ignore, *how.classes:
-        if values.core(value) not in cells:
+        if core(value) not in cells:
             raise InputError(f"no row has the label {value!r}. Check its spelling.")
-    first, second = (
-        values.classes(name, [row.values[i] for row in rows], how)
-        for i, name in enumerate(how.attributes)
-    )
+    columns = [[row.values[i] for row in rows] for i in (0, 1)]
+    first, second = map(values.classes, how.attributes, columns, (how, how))
+    for attribute, column, named in zip(how.attributes, columns, (first, second), strict=True):
+        if how.reader == READER:  # an older run's classes stand
+            values.question(attribute, column, named, how)
+        if merged := [f"{a!r} as {b!r}" for a, b in named.items() if b not in (a, None)]:
+            found.notes.append(f"Classes: {attribute} reads {', '.join(merged)}")
 
     def renamed(rows: list[splits.Row]) -> list[splits.Row]:
         kept = []
@@ -97,11 +91,11 @@ def name_classes(found: Listing, how: Choice) -> None:
 
 
 def read_pixels(
-    folder: Path, found: Listing, size: int, skip: bool, cache: Path | None, rules: pictures.Rules
+    found: Listing, size: int, skip: bool, cache: Path | None, rules: pictures.Rules
 ) -> pictures.Pictures:
     """Every fault is named at once. Rows that `skip` forgives leave the listing."""
     rows = found.rows
-    read = pictures.read([folder / row.file for row in rows], size, cache, rules)
+    read = pictures.read([found.source(row.file) for row in rows], size, cache, rules)
     unreadable = [f"{row.where}: {row.file} {pictures.MISSING}" for row in found.missing]
     unreadable += [f"{rows[i].where}: {rows[i].file} {fault}" for i, fault in read.faults.items()]
     remedy = "--skip-unreadable goes on without such images." if unreadable and not skip else ""
@@ -135,26 +129,6 @@ def indices(rows: list[splits.Row], names: Names) -> list[Tensor]:
     return [torch.tensor([names[i].index(row.values[i]) for row in rows]) for i in (0, 1)]
 
 
-def labelled_pixels(
-    how: Choice, size: int, limit: int, cache: Path
-) -> tuple[Listing, pictures.Pictures]:
-    if not (path := Path(how.dataset)).is_dir():
-        found, images = list_npz(path, size, limit)
-        name_classes(found, how)
-        images = images[[int(row.file) for row in found.rows]]
-        return found, pictures.Pictures(images, {}, (), digest_of([images]))
-    found = listing.read(path, how, limit)
-    table = found.rows[0].where.partition(", row ")[0] if found.rows else path
-    try:
-        name_classes(found, how)
-        if not found.problems and not found.missing:  # what these refuse need not be decoded
-            with_bins(found, how)
-            splits.stated(found.rows, how.split)
-    except InputError as error:
-        raise InputError(f"{table}: {error}") from None
-    return found, read_pixels(path, found, size, how.skip_unreadable, cache, pictures.WHOLE)
-
-
 def read(how: Choice, cache: Path) -> Own:
     path, size, attributes = Path(how.dataset), how.size or 32, how.attributes or ("x1", "x2")
     limit = MAX_MEMORY // (3 * size**2)
@@ -162,21 +136,41 @@ def read(how: Choice, cache: Path) -> Own:
         raise InputError(f"{path} is neither a dataset's name nor a folder. Check it.")
     if path.is_dir() and not how.attributes:
         raise InputError("a folder needs --attributes X1 X2: the two label columns to use.")
+    how = replace(how, attributes=attributes)
     if how.reader < READER:
         return runs.older().read_folder(how, cache, limit)
+    found = listing_of(path, how, limit)
+    try:
+        name_classes(found, how)
+        if not found.problems and not found.missing:  # what these refuse need not be decoded
+            with_bins(found, how)
+            splits.stated(found.rows, how.split)
+    except InputError as error:
+        table = found.rows[0].where.partition(", row ")[0] if found.rows else path
+        raise InputError(f"{table}: {error}") from None
+    read = read_pixels(found, size, how.skip_unreadable, cache, pictures.WHOLE)
+    if len(read.images) and (top := int(read.images.max())) < 16:
+        raise InputError(f"{path}: its pixels only reach {top} of 255. Scale them to that range.")
+    return divided(how, found, read, holdout.groups_of, holdout.a_fifth)
 
-    how = replace(how, attributes=attributes)
-    found, read = labelled_pixels(how, size, limit, cache)
-    rows, names = with_bins(found, how)
+
+def divided(
+    how: Choice, found: Listing, read: pictures.Pictures, groups_of: Callable, a_fifth: Callable
+) -> Own:
+    """Into the images to train on and those to score."""
+    assert how.attributes
+    (rows, names), attributes = with_bins(found, how), how.attributes
     x1, x2 = indices(rows, names)
     stated, note = splits.stated(found.rows, how.split)
-    groups, by = holdout.groups_of(rows, read.images, how.group, stated)
-    pair = x1 * len(names[1]) + x2
-    is_held = holdout.a_fifth(pair, groups) if stated is None else torch.tensor(stated)
+    pair, held = x1 * len(names[1]) + x2, None if stated is None else torch.tensor(stated)
+    groups, by = groups_of(rows, read.images, x1, pair, how.group, held)
+    is_held = a_fifth(pair, groups) if held is None else held
     is_seen = is_held & torch.isin(groups, groups[~is_held])
     for attribute, x, own in zip(attributes, (x1, x2), names, strict=True):
         if lost := set(range(len(own))) - set(x[~is_held].tolist()):
-            raise InputError(f"{path}: every {attribute} {own[min(lost)]!r} is held out. {note}.")
+            raise InputError(
+                f"every image whose {attribute} is {own[min(lost)]!r} is held out. {note}."
+            )
 
     found.left_out["held out, but tied to a training image"] = int(is_seen.sum())
     notes = [*found.notes, note]
@@ -207,25 +201,27 @@ def source_of(facts: list) -> str:
 
 
 def read_samples(
-    path: Path, attributes: tuple[str, str], names: Names, shape: tuple[int, int, int]
+    path: Path, attributes: tuple[str, str], names: Names, shape: tuple[int, ...], is_indexed: bool
 ) -> list[Tensor]:
-    """Anyone's images, x1 and x2, with a dataset's own values and shape."""
-    if not path.is_dir():
-        images, *labels = read_npz(path)
-        if images.shape[1:] != shape:
-            raise InputError(f"{path}: save images of shape {(*shape[1:], shape[0])}.")
-        for name, x, own in zip(("x1", "x2"), labels, names, strict=True):
-            if not np.isin(x, np.arange(len(own))).all():
-                raise InputError(f"{path}: {name} does not fit. Use 0 to {len(own) - 1}.")
-        return [images, *(torch.from_numpy(x.astype(np.int64)) for x in labels)]
+    """Anyone's images, x1 and x2, with a dataset's own values and shape.
 
-    found = listing.read(path, Reading(attributes), MAX_MEMORY // (3 * shape[1] ** 2))
-    known = [{values.core(name): name for name in own} | {n: n for n in own} for own in names]
-    for i, row in enumerate(found.rows):
-        x1, x2 = (k.get(v) or k.get(values.core(v)) for k, v in zip(known, row.values, strict=True))
-        if x1 and x2:
-            found.rows[i] = replace(row, values=(x1, x2))
-        else:
-            found.problems.append(f"{row.where}: the dataset has no {row.values}. Check --dataset.")
-    images = read_pixels(path, found, shape[1], False, None, pictures.WHOLE).images
+    An .npz that `is_indexed` is as a run saves one. Any other is read as the user's own set is.
+    """
+    found = listing_of(path, Reading(attributes), MAX_MEMORY // (3 * shape[1] ** 2))
+    cells = [{row.values[i] for row in found.rows} for i in (0, 1)]
+    known = [{core(name): name for name in own} | {n: n for n in own} for own in names]
+    are_names = all(core(cell) in known[i] for i in (0, 1) for cell in cells[i])
+    if path.is_file() and (is_indexed or not are_names):
+        known = [{core(str(i)): name for i, name in enumerate(own)} for own in names]
+    for i in 0, 1:
+        if odd := [cell for cell in cells[i] if not {cell, core(cell)} & known[i].keys()]:
+            raise InputError(f"{path}: x{i + 1} does not fit. The dataset has no {min(odd)!r}.")
+    for at, row in enumerate(found.rows):
+        x1, x2 = (k.get(v) or k[core(v)] for k, v in zip(known, row.values, strict=True))
+        found.rows[at] = replace(row, values=(x1, x2))
+    if is_indexed and path.is_file():
+        y, wanted = np.atleast_3d(np.asarray(found.source("0"))), (*shape[1:], shape[0])
+        if (y.dtype, y.shape) != (np.uint8, wanted):
+            raise InputError(f"{path} has {y.dtype} {y.shape}. Save N × H × W × C: uint8 {wanted}.")
+    images = read_pixels(found, shape[1], False, None, pictures.WHOLE).images
     return [images[:, : shape[0]], *indices(found.rows, names)]

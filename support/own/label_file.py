@@ -13,6 +13,7 @@ from support.flags import column_name, tidy
 MAX_BYTES = 512 * 2**20
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+csv.field_size_limit(MAX_BYTES)  # a cell may hold a whole mask
 
 Record = tuple[int, dict[str, str]]  # a row's number, and each column's cell
 

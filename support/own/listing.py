@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -15,6 +16,7 @@ from support.own import label_file
 from support.own.index import Index, without_suffix
 from support.own.label_file import Record
 from support.own.splits import HELD_OUT, TRAIN, Row, is_split_name, says, split_folders
+from support.pictures import Source
 from support.settings import Reading
 
 LOOKED_AT = 500  # rows, to find the columns
@@ -24,6 +26,7 @@ NO_ATTRIBUTE = re.compile(r"(bias.?)?(align|conflict)(ed|ing)?|m(aj|in)ority", r
 
 @dataclass
 class Listing:
+    source: Callable[[str], Source]  # a row's image, from its `file`
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was understood
     problems: list[str] = field(default_factory=list)  # rows that the user has to mend
@@ -184,10 +187,24 @@ def read_subfolders(index: Index, attributes: tuple[str, str], limit: int, found
         found.notes.append(f"Labels: {attributes[i]} is the {level} folder: {', '.join(names[:6])}")
 
 
+def note_side_lists(index: Index, found: Listing) -> None:
+    """A table such as val.csv, which gives no labels, still holds out the images that it names."""
+    used, names = {row.table for row in found.rows}, set()
+    for path in set(index.paths) - used:
+        if path.lower().endswith(label_file.SUFFIXES) and says(HELD_OUT, path):
+            text = label_file.read_text(index.folder / path)
+            cells = re.findall(r'^"?([^,;\t\n"]+)|([^\s,;"]+\.[a-zA-Z]{3,4})\b', text, re.MULTILINE)
+            names |= {file for cell in cells for file in index.find(max(cell), "")}
+    names = {file for file in names if not says(TRAIN, os.path.dirname(file))}
+    if len(used) == 1 and any(row.file in names for row in found.rows):
+        for row in found.rows:
+            row.cells["in a table of held-out images"] = "test" if row.file in names else "train"
+
+
 def read(folder: Path, how: Reading, limit: int) -> Listing:
     """The rows, sorted by their files, so that their order in a table changes nothing."""
     assert how.attributes
-    index, found = Index(Path(os.path.abspath(folder))), Listing()
+    index, found = Index(Path(os.path.abspath(folder))), Listing(folder.joinpath)
     tables = [Path(how.labels)] if how.labels else find_tables(index, how.attributes)
     for path in tables:
         read_table(path, index, how, limit, found)
@@ -202,4 +219,6 @@ def read(folder: Path, how: Reading, limit: int) -> Listing:
             other = first.where.rpartition(", ")[2] if len(tables) == 1 else first.where
             found.problems.append(f"{row.where}: {row.file} is in {other} too. Keep one of them.")
     found.rows = [by_file[file] for file in sorted(by_file)]
+    if getattr(how, "reader", 0) > 3:  # an older run keeps its split
+        note_side_lists(index, found)
     return found

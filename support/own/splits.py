@@ -11,16 +11,8 @@ from support.errors import InputError
 TRAIN = r"train(ing|val)?"
 HELD_OUT = r"test(ing)?|val(id|idate|idation)?|dev|eval(uation)?|h[eo]ld.?out|unseen"
 SPLIT = r"split|partition|subset|set|phase"  # of a column's name
-YES_OR_NO = {
-    "true": "1",
-    "yes": "1",
-    "y": "1",
-    "t": "1",
-    "false": "0",
-    "no": "0",
-    "n": "0",
-    "f": "0",
-}
+YES_OR_NO = dict.fromkeys(("true", "yes", "y", "t"), "1")
+YES_OR_NO |= dict.fromkeys(("false", "no", "n", "f"), "0")
 DECIDE = "Name the column that says what is held out with --split, or give --split none."
 
 
@@ -85,15 +77,8 @@ def training_values(column: str, cells: Counter[str], is_named: bool) -> set[str
         return None
     if train and (held or values == train or says(SPLIT, column) or is_named):
         return train
-    if (
-        held
-        and not train
-        and (
-            len(cells) - len(held) <= 1
-            and not any(says("invalid", value) for value in values)
-            or is_named
-        )
-    ):
+    has_one_other = len(cells) - len(held) <= 1 and not any(says("invalid", v) for v in values)
+    if held and not train and (has_one_other or is_named):
         return set(cells) - held
     if values and values <= {"0", "1", "2"} and (is_split_name(column) or says(SPLIT, column)):
         meant = {"1"} if says(TRAIN, column) else {"0"} if "0" in values else {""}
@@ -125,8 +110,11 @@ def stated(rows: list[Row], named: str | None) -> tuple[list[bool] | None, str]:
             return in_place, "Split: by folders or tables. What is not in train is held out"
         return None, "Split: none is given, so a fifth of each pair is held out"
     column, held = max(found.items(), key=lambda pair: sum(pair[1]))
-    for other, also in [*found.items(), ("its folder or table", in_place)]:
+    for other, also in [*found.items(), ("", in_place)]:
         for row, a, b in zip(rows, held, also, strict=True):
             if b and not a:
-                raise InputError(f"{row.where}: {other} holds it out, and {column} not. {DECIDE}")
+                by = f"the column {other!r}" if other else "its folder or its table"
+                raise InputError(
+                    f"{row.file} is held out by {by}, but not by the column {column!r}. {DECIDE}"
+                )
     return held, f"Split: by the column {column!r}, which holds {sum(held):,} rows out"
