@@ -39,6 +39,7 @@ from support.settings import II as II
 from support.settings import Guidance as Guidance
 from support.settings import Levels as Levels
 from support.settings import RunSettings as RunSettings
+from support.settings import Samples as Samples
 from support.settings import Sampling as Sampling
 from support.show import MIN_JUDGED, Scores
 
@@ -425,6 +426,7 @@ def provenance(device: torch.device, command: str) -> Scores:
 
 def dataset_of(run: Path, record: runs.Record, data_dir: Path) -> Dataset:
     """The set that a finished run was trained on."""
+    runs.require_discrete(record["settings"])
     dataset = data.load(choice_of(record["settings"]), data_dir)
     if record.get("source", dataset.layout.source) != dataset.layout.source:
         raise InputError(f"the images or labels have changed since {run}. Restore them.")
@@ -451,14 +453,7 @@ class Run(Notebook):
         self, command: runs.Command, dataset: Dataset, model: nn.Module, typed: str
     ) -> None:
         self.s, self.options, self.dataset = command.settings, command.options, dataset
-        state: runs.Record = {
-            "format": runs.FORMAT,
-            "step": 0,
-            "seconds": 0.0,
-            "log": [],
-            "optimisers": [],
-        }
-        state |= {"layout": asdict(dataset.layout), **command.start, "settings": asdict(self.s)}
+        state = runs.new_state(asdict(dataset.layout), command)
         if Layout(**state["layout"]) != dataset.layout:
             since = self.options.stage1 or command.folder
             raise InputError(f"the images or labels have changed since {since}. Restore them.")

@@ -48,6 +48,7 @@ our_own() {
   row celeba    gan    0.99                     frozen
   row cmnist    gan    0.995                    downstream
   row cmnist    edit   0.995                    edit
+  row cmnist    vae    once                     continuous
   row mnistcorr edit   0.99                     edit
   row ccifar    edit   "0.8 0.99"               edit
 }
@@ -56,7 +57,7 @@ our_own() {
 # Each starts with its wave, and needs only earlier waves.
 # A run's folder depends on the code, so a later command asks for it with --where.
 commands() {
-  local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag
+  local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag rival
   local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed${6:-}$compile"
   [[ $dataset != celeba || $preset == paper ]] || flags+=" --size 32" # all that a CPU has time for
   local python=$quoted_python
@@ -99,6 +100,13 @@ commands() {
       for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done
       commands departures "${@:2}" " --steps1 4000" ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
+    continuous) # on a set of its own, which is made from the same digits
+      ours="1 $python -m beyond.continuous --preset $preset --seed $seed$compile"
+      for flag in "" " --strays 30"; do
+        echo "$ours$flag"
+        for rival in naive reweight "reweight --evenness 1"; do echo "$ours$flag --method $rival"; done
+      done
+      echo "$ours --degree 1" ;;
     fid) [[ $preset == paper ]] || echo "2 $(on_inception "$ours")" ;;
     rejudge) echo "$of_ours/second-oracle.json || $python -m tools.rejudge \$run" ;;
     downstream) echo "$of_ours/downstream.json || $python -m tools.downstream \$run" ;;

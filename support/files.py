@@ -148,7 +148,7 @@ def samples_folder(out: Path | None) -> Path:
     return empty_folder(out or next(f for f in usual if not f.is_file() and not any(f.glob("*"))))
 
 
-def write_folder(folder: Path, rows: Iterable[tuple[Image.Image, dict[str, str]]]) -> None:
+def write_folder(folder: Path, rows: Iterable[tuple[Image.Image, dict[str, Any]]]) -> None:
     """Numbered PNGs and a metadata.jsonl: the Hugging Face image-folder convention.
 
     A write that is cut short takes its files away, so that the command can be repeated.

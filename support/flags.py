@@ -8,7 +8,7 @@ import inspect
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
 from decimal import Decimal
 from pathlib import Path
@@ -157,7 +157,9 @@ def comments_of(kind: type) -> dict[str, str]:
     return dict(re.findall(r"^    (\w+): .*?  # (.*)$", source.replace("%", "%%"), re.MULTILINE))
 
 
-def parser_for(description: str, *kinds: Any) -> argparse.ArgumentParser:
+def parser_for(
+    description: str, *kinds: Any, hidden: Collection[str] = ()
+) -> argparse.ArgumentParser:
     """It leaves every value as text, and leaves out the flags that are not given."""
     parser = argparse.ArgumentParser(
         description=description,
@@ -167,7 +169,7 @@ def parser_for(description: str, *kinds: Any) -> argparse.ArgumentParser:
         conflict_handler="resolve",  # two families may have a setting of one name
     )
     for kind in kinds:
-        comments = comments_of(kind)
+        comments = comments_of(kind) | dict.fromkeys(hidden, argparse.SUPPRESS)
         for field in settable(kind):
             takes, _ = type_and_marks(field)
             how: Values = {"metavar": "X"}

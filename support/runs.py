@@ -127,10 +127,18 @@ def typed(train: Callable[..., None], settings: Values, words: list[str]) -> str
     return as_typed(folder + dot + Path(inspect.getfile(train)).stem, *words)
 
 
+def require_discrete(settings: Values) -> None:
+    if settings.get("model") == "continuous":
+        command = as_typed("beyond.continuous")
+        raise InputError(f"this is for discrete attributes. For continuous ones, use: {command}")
+
+
 def module_of(settings: Values) -> str:
     """The script that a run belongs to."""
+    if settings["model"] in ("edit", "continuous"):
+        return f"beyond.{settings['model']}"
     if settings["method"] == "proregen":
-        return "beyond.edit" if settings["model"] == "edit" else settings["model"]
+        return settings["model"]
     return "beyond.published" if settings["method"] == "published" else "baselines"
 
 
@@ -177,6 +185,12 @@ class Command:
     options: Any
     folder: Path  # the run's
     start: Record  # what the folder holds, or what another run lends it, or only the new run's code
+
+
+def new_state(layout: Values, command: Command) -> Record:
+    """What a notebook starts from: an empty one, with whatever the command has found."""
+    empty = {"format": FORMAT, "step": 0, "seconds": 0.0, "log": [], "optimisers": []}
+    return empty | {"layout": layout, **command.start, "settings": asdict(command.settings)}
 
 
 def require_agreement(run: Path, stored: Values, given: Values, but: Collection[str] = ()) -> None:
@@ -248,7 +262,7 @@ def method_and_model(values: Values, methods: Collection[str]) -> tuple[Any, Any
     method = stored.get("method")
     if stored and method not in methods:  # reading the command then names the right script
         method = next(iter(methods))
-    model = stored.get("model") if stored.get("model") != "edit" else None
+    model = stored.get("model") if stored.get("model") not in ("edit", "continuous") else None
     return values.get("method") or method, values.get("model") or model
 
 

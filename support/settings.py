@@ -182,8 +182,8 @@ def short_hash(value: Any, length: int = 6) -> str:
 
 def short_name(s: Choice) -> str:
     """For a run's folder. Column names are the user's text, so only their hash enters a path."""
-    if s.dataset in BUILT_IN:
-        return s.dataset + (f"_{s.size}" if s.size not in (None, 64) else "")
+    if s.dataset in (*BUILT_IN, "slanted"):  # the last is the set of beyond/continuous.py
+        return s.dataset + (f"_{s.size}" if s.size not in (None, 28, 64) else "")
     reading = [getattr(s, f.name) for f in fields(Reading)]
     name = re.findall(r"\w+", Path(s.dataset).name[:40])
     return "_".join([*name, str(s.size), short_hash([s.dataset, *reading])])

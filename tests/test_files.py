@@ -1,18 +1,21 @@
 """Caches and locks on the disks that people really have."""
 
 import errno
+import json
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import data
 import gan
 from support import files
-from support.errors import InputError
+from support.errors import InputError, exit_on_error
 from support.notebook import Notebook
 
 import pytest
 import torch
 from helpers import run
+from PIL import Image
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -80,3 +83,38 @@ def test_a_preview_replaces_its_own_files_and_nobody_elses():
     with pytest.raises(InputError, match="would overwrite"):
         data.main(["--preset", "demo"])
     assert Path("preview/train.npz").read_text() == "mine"
+
+
+def test_a_folder_that_a_killed_sampling_left_is_passed_over():
+    Path("samples").mkdir()
+    Path("samples/000000.png").write_text("half")
+    assert files.samples_folder(None) == Path("samples-2")
+
+
+def test_a_name_that_is_not_unicode_is_written_and_read_back():
+    files.write_folder(Path(), [(Image.new("L", (1, 1)), {"source": "caf\udce9.png"})])
+    assert json.loads(Path("metadata.jsonl").read_bytes())["source"] == "caf\udce9.png"
+
+
+def test_torchs_failed_allocation_is_one_line_and_another_fault_is_not_hidden():
+    with pytest.raises(SystemExit, match="memory ran out"):
+        exit_on_error(lambda: torch.empty(2**50))
+    with pytest.raises(RuntimeError):
+        exit_on_error(lambda: torch.ones(2) @ torch.ones(3))
+
+
+def test_a_run_clears_a_killed_write_and_outlives_a_preview_that_fails(tiny_presets, quick_runs):
+    Path("run").mkdir()
+    Path("run/.checkpoint.pt.123.tmp").write_text("half")
+    with patch.object(files, "save_picture", side_effect=OSError("a viewer has it open")):
+        run(gan, "run")
+    assert Path("run/results.json").exists() and not list(Path("run").glob("*.tmp"))
+
+
+def test_many_flags_make_a_name_that_a_file_system_takes():
+    keys = "lr_g", "lr_d", "lr_res", "lr_d_res", "r1", "spread", "ema", "m_error"
+    names = [
+        gan.SCRIPT.main(["--where", "--set", *(f"{key}={value}" for key in keys)]).name
+        for value in (1e-3 / 3, 1e-3 / 7)
+    ]
+    assert len(names[0]) < 100 and names[0] != names[1]

@@ -58,3 +58,13 @@ print(proregen.load(proregen.__path__[0] + "/assets/pretrained/gan").sample(7, 3
     assert result.stdout.count("3, 32, 32])") == 2 and "[2, 3, 28, 28]" in result.stdout, (
         result.stderr
     )
+
+
+def test_an_editable_install_refuses_to_take_a_users_module_for_its_own():
+    Path("site").mkdir()
+    Path("site/proregen").symlink_to(ROOT)
+    Path("data").mkdir()  # a plain folder is no module
+    Path("metrics.py").write_text("raise SystemExit('a file of the user was imported')")
+    command, env = [sys.executable, "-c", "import proregen"], os.environ | {"PYTHONPATH": "site"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert "metrics.py for its metrics. Install it without --editable" in result.stderr

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import data
 import metrics
+from beyond import continuous, slanted
 from support import sources
 from support.settings import Choice, RunSettings
 from tools import scripts
@@ -159,9 +160,29 @@ def of_the_judge(name):
     return {"recipe": {}, "numbers": [scores[key] for key in keys]}
 
 
+def of_continuous(method):
+    """Its set, its training and its scores."""
+    s = replace(continuous.script(method).preset("small", ""), batch1=4, batch2=4)
+    digits, rng = sources.bundled_digits()[0], torch.Generator().manual_seed(0)
+    with in_float64(), torch.random.fork_rng([]):
+        train = slanted.painted(digits, slanted.combinations(300, 20, rng), rng)
+        net = (run := AcrossEachStage("cpu", 0)).rehearse(slanted.LAYOUT, train, s).eval()
+        samples = metrics.generate(net.sample, slanted.to_ask_for(20)["minority"], 0, "cpu")
+        scores = slanted.scores_of(samples, train[:20])
+    losses = [float(loss) for step in run.losses for loss in step.values()]
+    numbers = losses + [scores[key] for key in ("x1_error", "x2_error", "frechet")]
+    usual = asdict(continuous.PRESETS["small"])
+    return {
+        "recipe": {k: v for k, v in usual.items() if isinstance(v, int | float)},
+        "numbers": numbers,
+    }
+
+
 CASES = {name: (of_a_run, name) for name in RUNS}
 for name in *SETS, "cmnist balanced", "cmnist swapped", "ccifar balanced", "celeba balanced":
     CASES[f"the set {name}"] = of_a_set, name
+for name in "proregen", "naive", "reweight":
+    CASES[f"{name} continuous"] = of_continuous, name
 for name in "cmnist", "celeba":
     CASES[f"the judge of {name}"] = of_the_judge, name
 

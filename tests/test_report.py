@@ -83,6 +83,8 @@ def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
     losses, grid = plots.losses_and_grid(next(Path("runs").iterdir())).axes
     assert [list(line.get_xdata()) for line in losses.lines] == [[2, 4]] * 2 + [[6, 8]] * 2
     assert grid.images
+    next(Path("runs").glob("*/log.jsonl")).write_text('{"stage": "I", "st')
+    report.main([])  # a damaged log costs its own curves alone
 
 
 def test_a_run_of_other_code_in_either_stage_stands_apart_under_its_folders_hash():

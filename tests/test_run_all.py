@@ -78,7 +78,7 @@ def test_each_run_is_listed_once_and_needs_only_earlier_waves(run_all, preset):
     assert len(set(names)) == len(names)
     experiments = {e for e, _ in names}
     cells = {e for name in data.BUILDERS for line in report.lines_of(preset, name) for e in line}
-    plain = {e for e in experiments if not e.changes and e.model != "edit"}
+    plain = {e for e in experiments if not e.changes and e.model not in ("edit", "continuous")}
     assert {e for e in plain if not e.corr.startswith("0.999")} == cells
 
 

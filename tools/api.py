@@ -81,6 +81,7 @@ def stored(dataset: Any, attributes: tuple[str, str], home: Path) -> Path:
 
 def train(script: str, **values: Any) -> "Run":
     """Train or resume: "vae", "gan", "ddpm", "edit" or "baselines", with its flags as keywords."""
+    runs.require_discrete({"model": script})
     if values.get("sample") or values.get("where"):
         raise InputError("train only trains. To sample, use proregen.load(run).sample().")
     device = devices.device_named(str(values.get("device") or "auto"))
@@ -107,6 +108,7 @@ class Run:
     def __init__(self, folder: Path, device: torch.device, data_dir: Path) -> None:
         self.folder, self.device, self.data_dir = folder, device, data_dir
         state = runs.load_checkpoint(folder)
+        runs.require_discrete(state["settings"])
         if not runs.is_trained(state):
             raise InputError(f"{folder} has not finished training. Resume that run first.")
         script, self.layout = scripts.of_run(state["settings"]), Layout(**state["layout"])

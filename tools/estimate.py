@@ -30,8 +30,8 @@ class Job:
 
 
 def job_of(line: str) -> Job | None:
-    """None for a line that trains nothing."""
-    if line.startswith("run="):
+    """None for a line that trains nothing, or only the small model with continuous attributes."""
+    if line.startswith("run=") or "beyond.continuous" in line:
         return None
     return Job(grid.settings_of(line), " --stage1 " in line, "--no-compile" not in line)
 
@@ -113,7 +113,9 @@ def report(lines: list[str], preset: str, device: torch.device, data_dir: Path) 
     )
     free = shutil.disk_usage(".").free
     print(f"The runs take up to {disk / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")
-    print("That leaves out downloads, decoding, the oracles and the benchmark.")
+    print(
+        "That leaves out downloads, decoding, the oracles, the continuous runs and the benchmark."
+    )
     peak = peak_mib(device)
     print(
         f"Peak memory on {device}: "

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import ddpm
-from beyond import published
+from beyond import continuous, published
 from support import flags, runs
 from support.settings import Options, settled
 from tools import scripts
@@ -16,7 +16,7 @@ from tools.rows import Experiment, experiment_of
 
 @cache
 def parser() -> Any:
-    return flags.parser_for("", Options, *published.SETTINGS, ddpm.Settings)
+    return flags.parser_for("", Options, continuous.Settings, *published.SETTINGS, ddpm.Settings)
 
 
 def command_of(line: str) -> str:

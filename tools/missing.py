@@ -36,7 +36,9 @@ def need_of(line: str, e: Experiment, seed: int) -> int:
     """An index into NEEDS."""
     if any(tool in line for tool in TRIED):
         return 3
-    is_plain = (e.method, e.changes) == claims.SOFTER or not e.changes and e.model != "edit"
+    is_plain = (
+        (e.method, e.changes) == claims.SOFTER or not e.changes and e.model in claims.FAMILIES
+    )
     is_by_count = is_plain and e.dataset == "cmnist" and e.corr in claims.STRENGTHS
     is_headline = is_by_count and e.corr == "0.99"
     if is_headline or e in claims.experiments(e.preset):

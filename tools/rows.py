@@ -25,6 +25,7 @@ NAMES = {
     "chvae": "Causal-cHVAE",
     "causalgan": "CausalGAN",
 }
+FAMILY_NAMES = {"ddpm": "DM", "continuous": "VAE"}
 
 
 class Experiment(NamedTuple):
@@ -39,7 +40,7 @@ class Experiment(NamedTuple):
 
     @property
     def title(self) -> str:
-        name = NAMES[self.method].format("DM" if self.model == "ddpm" else self.model.upper())
+        name = NAMES[self.method].format(FAMILY_NAMES.get(self.model, self.model.upper()))
         return f"{name}, {self.changes}" if self.changes else name
 
 
@@ -75,7 +76,7 @@ def code_of(method: str, model: str) -> str:
 def is_of_other_code(row: Scores) -> bool:
     """In either stage. Ours and the published method may lend each other a stage I."""
     method, model = row["settings"]["method"], row["settings"]["model"]
-    is_shared = method in ("proregen", "published") and model != "edit"
+    is_shared = method in ("proregen", "published") and model not in ("edit", "continuous")
     lenders = {code_of(m, model) for m in (("proregen", "published") if is_shared else [method])}
     is_same = row.get("code") in (None, code_of(method, model))
     return not is_same or row.get("stage1_code") not in (None, *lenders)

@@ -5,7 +5,7 @@ import ddpm
 import gan
 import metrics
 import vae
-from beyond import edit, published
+from beyond import continuous, edit, published
 from support import runs
 from support.errors import InputError
 from support.flags import Values
@@ -15,6 +15,8 @@ OURS = {"vae": vae.SCRIPT, "gan": gan.SCRIPT, "ddpm": ddpm.SCRIPT, "edit": edit.
 
 def of_run(settings: Values) -> metrics.Script:
     method, model = settings["method"], settings["model"]
+    if model == "continuous":
+        return continuous.script(method)
     if method == "proregen":
         return OURS[model]
     return (published if method == "published" else baselines).script(method, model)
@@ -26,6 +28,8 @@ def named(name: str, values: Values) -> metrics.Script:
         return baselines.script(*runs.method_and_model(values, baselines.METHODS))
     if name == "published":
         return published.script(*runs.method_and_model(values, ["published"]))
+    if name == "continuous":
+        return continuous.script(values.get("method"))
     if name not in OURS:
         raise InputError(
             f"there is no script {name!r}. Use {', '.join(OURS)}, baselines or published."

@@ -28,6 +28,7 @@ ORACLES = {  # the paper's Table 2
     "ccifar": {"object": "0.849", "corruption": "0.99"},
     "celeba_32": {"gender": "", "hair": ""},
 }
+CONTINUOUS = (min, "correctness"), (min, "coverage"), (max, "x1_error"), (max, "x2_error")
 MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -145,7 +146,7 @@ def departures(pooled: Pooled) -> str:
         changes = e.changes.split(", ")
         shorter = "".join(c for c in changes if c.startswith("steps1="))  # on both sides
         taken_out = ", ".join(c for c in changes if c != shorter)
-        if e.method != "proregen" or not taken_out:
+        if e.method != "proregen" or e.model not in claims.FAMILIES or not taken_out:
             continue
         sides = pooled.get(e._replace(changes=shorter), []), pooled[e]
         if not (shared := seeds_of(sides[0]) & seeds_of(sides[1])):
@@ -178,6 +179,25 @@ def on_inception(pooled: Pooled) -> str:
     """The paper's tables, in the lines that have been measured."""
     lines = report.beside_the_paper(pooled, "small").splitlines()
     return "\n".join(line for line in lines if "| not " not in line)
+
+
+def continuous(pooled: Pooled) -> str:
+    """Each run of beyond/continuous.py at its worst seed, in each score."""
+    lines = []
+    for e, rows in sorted(pooled.items(), key=lambda run: ("strays" in run[0].changes, run[0])):
+        if e.model == "continuous":
+            s = rows[0]["settings"]
+            name = {"proregen": "Ours", "naive": "Naive"}.get(e.method)
+            name = name or f"Re-weighted, power {s['evenness']:g}"
+            name += f", m off by {rows[0]['m_error']:.2f}" if "degree" in e.changes else ""
+            cells = [
+                f"{pick(row[group][score] for row in rows):.3f}"
+                for group in ("minority", "majority")
+                for pick, score in CONTINUOUS[: 4 if group == "minority" else 2]
+            ]
+            lines.append([str(s["strays"]), name, str(len(seeds_of(rows))), *cells])
+    scores = ["Rare: right", "Coverage", "Slant's error", "Hue's error", "Usual: right", "Coverage"]
+    return report.table(["Strays", "Run", "Seeds", *scores], lines)
 
 
 def oracles(pooled: Pooled) -> str:
@@ -215,6 +235,7 @@ def written(page: str, pooled: Pooled) -> str:
         "ours": worst_seeds({e: rows for e, rows in ours.items() if len(seeds_of(rows)) > 1}),
         "photos": photos(usual),
         "rival": against_reweighting(pooled),
+        "continuous": continuous(pooled),
         "steps": by_steps(pooled),
         "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
         "inception": on_inception(pooled),
