@@ -4,7 +4,7 @@ run = proregen.train("gan", dataset="photos/", attributes=("species", "backgroun
 images = proregen.load("runs/photos").sample(x1="fox", x2="forest", n=64)
 """
 
-from .tools.editable import add_to_path  # only in a clone
+from proregen.tools.editable import add_to_path  # only in a clone
 
 add_to_path(__path__[0])  # only in a clone. See tools/wheel.py.
 

@@ -72,16 +72,16 @@ PRESETS = {
 
 
 def preset(name: str, dataset: str) -> Settings:
-    s = PRESETS[name]
+    """PRESETS is for digits. Photos need more guidance, and most of them have grain to learn."""
     if dataset in ("cmnist", "mnistcorr"):
-        return s
-    if dataset != "celeba":
-        s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, guidance=3.0)
-        s = replace(s, sample_steps=max(32, s.sample_steps))
+        return PRESETS[name]
+    s = replace(PRESETS[name], guidance=3.0)
+    if dataset != "celeba":  # faces are smooth. Grain is settled at finer levels, in more steps
+        s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, sample_steps=max(32, s.sample_steps))
     if name == "paper":  # Table 11's 9.9M and 23M parameters
         return replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
     if dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
-        return replace(s, steps1=2 * s.steps1, steps2=2 * s.steps2)
+        return replace(s, steps1=3 * s.steps1, steps2=2 * s.steps2)
     return s
 
 
@@ -99,6 +99,7 @@ def fit_m(majority: Labels, layout: Layout) -> Tensor:
     """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
 
     In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    In beyond/continuous.py, m is a real regression.
     """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)

@@ -97,6 +97,7 @@ def fit_m(majority: Labels, layout: Layout) -> Tensor:
     """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
 
     In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    In beyond/continuous.py, m is a real regression.
     """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)
@@ -363,9 +364,7 @@ def misread(x: Labels, share: float, n1: int) -> Labels:
 Draw = Callable[[int], Split]  # it draws a random batch of the given size
 Losses = dict[str, Tensor]  # for the log
 
-R1_EVERY = (
-    4  # lazy R1 (Karras et al., 2020): it is computed in one step of 4, at 4 times the weight
-)
+R1_EVERY = 4  # lazy R1 (Karras et al., 2020): once in so many steps, at that many times the weight
 FEW_IMAGES = 200  # with a smaller minority, G_res's rate is lowered
 
 

@@ -60,6 +60,8 @@ commands() {
   local name=$1 dataset=$2 family=$3 corr=$4 seed=$5 flag rival
   local flags="--dataset $dataset --preset $preset --corr $corr --seed $seed${6:-}$compile"
   [[ $dataset != celeba || $preset == paper ]] || flags+=" --size 32" # all that a CPU has time for
+  # With guidance, the baselines' faces are more correct than real ones. So no side has any.
+  [[ "$dataset $family" != "celeba ddpm" ]] || flags+=" --guidance 1"
   local python=$quoted_python
   local ours="$python $family.py $flags" baseline="$python baselines.py --method"
   local published="$python -m beyond.published --model $family $flags"

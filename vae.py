@@ -79,6 +79,7 @@ def fit_m(majority: Labels, layout: Layout) -> Tensor:
     """m(x1) = E[x2 | x1] over the majority. With x2 one-hot, that is a table of shares.
 
     In the majority each x1 has one x2, so here m is a fixed pairing: each row holds a single 1.
+    In beyond/continuous.py, m is a real regression.
     """
     counts = layout.counts(majority)  # (n1, n2)
     return counts / counts.sum(1, keepdim=True)

@@ -13,7 +13,7 @@ The backbone, the loss and both training loops are those of vae.py.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import metrics
 import vae
@@ -46,7 +46,6 @@ class Settings(vae.Settings):
     evenness: Weight = 0.5  # reweight draws an image by its rarity to this power
     steps1: Count = 5000
     steps2: II[Count] = 600
-    spread: Sampling[float] = 1.0  # z comes from the whole prior
     samples: Sampling[metrics.Samples] = 3600
 
 
@@ -206,8 +205,8 @@ def train_rival(model: Rival, images: Split, s: Settings, run: metrics.Run) -> N
 # Command line
 
 
-def preset(method: str, name: str, dataset: str) -> Settings:
-    return replace(PRESETS[name], method=method)  # type: ignore[arg-type]
+def preset(method: Any, name: str, dataset: str) -> Settings:
+    return replace(PRESETS[name], method=method)
 
 
 def script(method: str | None) -> continuous_files.Script:

@@ -78,9 +78,8 @@ class Head(nn.Module):
             block.get_parameter("0.weight").detach()[:, c_in:] = 0
             self.blocks.append(block)
         self.last = conv(widths[-1], layout.channels)
-        self.last.weight.detach().mul_(
-            0.1
-        )  # ours: the frozen networks' gradients are wild on noise
+        # Ours: it starts small, since the frozen networks' gradients are erratic on noise.
+        self.last.weight.detach().mul_(0.1)
 
     def planes(self, gamma: Tensor, x: Labels) -> Tensor:
         x1 = [gan.one_hot(x.x1, self.layout.n1)] if self.table == 10 else []
@@ -332,15 +331,14 @@ def preset(model: str, name: str, dataset: str) -> Any:
     """The script's own, with the rates and the steps that these larger networks take."""
     s = replace(MODELS[model][0].preset(name, dataset), method="published")
     if model == "ddpm":
-        return replace(s, weight_decay=0.0, lr_res=s.lr / 2, batch2=32)
+        return replace(s, weight_decay=0.0, lr_res=s.lr / 2, batch2=32, steps2=s.steps2 * 3 // 4)
     is_photos = dataset in ("ccifar", "celeba")
     head: Any = 10 if is_photos else {"vae": 8, "gan": 9}[model] if dataset == "mnistcorr" else 7
     s = replace(s, additive=not is_photos)
     if model == "vae":
         return VaeSettings(**asdict(s), head=head)
-    return GanSettings(
-        **asdict(replace(s, lr_res=6e-4, lr_d_res=6e-4, steps2=s.steps2 * 6 // 5)), head=head
-    )
+    s = replace(s, lr_res=6e-4, lr_d_res=6e-4, steps2=s.steps2 * 3 // 2)
+    return GanSettings(**asdict(replace(s, batch2=s.batch1)), head=head)  # the paper's batch of 32
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:

@@ -82,6 +82,8 @@ def tiny_presets(monkeypatch):
         changes = tiny | ({} if script is edit else {"steps1": 4, "batch1": 4})
         changes = {key: value for key, value in changes.items() if hasattr(s, key)}
         monkeypatch.setitem(script.PRESETS, "demo", replace(s, **changes))
+    hvae, few = baselines.hvae_preset, {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4}
+    monkeypatch.setattr(baselines, "hvae_preset", lambda *names: replace(hvae(*names), **few))
 
 
 @pytest.fixture(params=baselines.FAMILIES)

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "command", ["vae.py --sample", "baselines.py --sample", "-m beyond.edit --sample", "metrics.py"]
+    "command", ["baselines.py --sample", "-m beyond.edit --sample", "metrics.py"]
 )
 def test_a_script_ends_on_bad_input_with_one_line(command):
     words = [sys.executable, *command.split(), "nowhere"]

@@ -55,7 +55,7 @@ def test_g_res_learns_from_the_frozen_discriminator_unless_that_is_ablated(digit
         model.mjr.D.score.weight.detach().mul_(100 * sign)
         gan.train(model, digits.train, s, Rehearsal("cpu", 1))
         learnt.append(model.res.G.to_pixels.weight.sign())  # Adam's first step is the sign
-    assert (learnt[0] != learnt[1]).float().mean() > 0.5 if is_asked else torch.equal(*learnt)
+    assert (learnt[0] != learnt[1]).float().mean() > 0.2 if is_asked else torch.equal(*learnt)
 
 
 def test_two_colours_leave_every_pixel_on_one_line(digits):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import data
 import metrics
-from tools import grid, missing, report, rows
+from tools import grid, missing, panels, report, rows
 
 import pytest
 from torch import nn
@@ -78,7 +78,12 @@ def test_each_run_is_listed_once_and_needs_only_earlier_waves(run_all, preset):
     assert len(set(names)) == len(names)
     experiments = {e for e, _ in names}
     cells = {e for name in data.BUILDERS for line in report.lines_of(preset, name) for e in line}
-    plain = {e for e in experiments if not e.changes and e.model not in ("edit", "continuous")}
+    plain = {
+        e
+        for e in experiments
+        if e.changes in ("", "guidance=1.0" * ("celeba" in e.dataset))
+        and e.model not in ("edit", "continuous")
+    }
     assert {e for e in plain if not e.corr.startswith("0.999")} == cells
 
 
@@ -98,8 +103,8 @@ def test_each_kind_of_line_runs(
     listed = listed.replace("tools.downstream", "tools.downstream --steps 10")
     for line in (kinds := dict.fromkeys(listed.splitlines())):
         call(line, run)
-    scorings = sum(" && " in line for line in kinds)
-    assert len(list(Path("runs").glob("*/*.json"))) == len(kinds) + scorings > 15
+    parts = {part for line in kinds for part in line.split(" && ")}
+    assert len(list(Path("runs").glob("*/*.json"))) == len(parts) > 15
 
 
 def test_the_grid_is_narrowed_by_dataset_family_and_seed(run_all):
@@ -178,7 +183,10 @@ def test_by_default_the_preset_is_small_and_the_machine_says_how_many_jobs(run_a
     assert "Using the small preset" in shown and "3 at a time" in shown
 
 
-def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one(run_all):
+def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one(
+    run_all, monkeypatch
+):
+    monkeypatch.setattr(panels, "strip_of", lambda e: Path("strip.png"))
     lines = run_all("list", DATASET="cmnist", FAMILY="gan", SEEDS="0 1").stdout.splitlines()
     assert set(everything := missing.missing(lines, {})) == set(lines)
     assert list(everything.values()) == sorted(everything.values())
@@ -197,3 +205,5 @@ def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one
     assert set(lines) - lacking(ours, theirs).keys() == {ours, theirs}
     scored = [line for line in lacking(*lines) if grid.needed_by(line)]
     assert scored == [line for line in everything if "run=" in line]  # a row lacks their scores
+    monkeypatch.setattr(panels, "strip_of", lambda e: None)
+    assert sum("--method" in line for line in lacking(*lines)) == 2  # for panel B

@@ -106,28 +106,19 @@ def scores(s, digits, judge):
     return majority["correctness"], minority["x2_correctness"]
 
 
-@pytest.mark.parametrize(
-    "script, short",
-    [
-        (vae, {"steps1": 400, "lr": 4e-3, "steps2": 150, "batch2": 8}),
-        (gan, {"steps1": 450, "steps2": 400, "batch2": 8}),
-        (
-            ddpm,
-            {
-                "steps1": 600,
-                "batch1": 16,
-                "lr": 4e-3,
-                "steps2": 300,
-                "sample_steps": 4,
-                "guidance": 1,
-            },
-        ),
-    ],
-)
-def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, script, short):
-    majority, rare_colours = scores(replace(script.PRESETS["demo"], **short), digits, judge)
-    print("SHORT", script.__name__, majority, rare_colours, file=open("/tmp/short.txt", "a"))
-    assert majority > 0.3 and rare_colours > 0.3  # chance is 0.01, and the backbone alone has 0
+SHORT = {
+    "vae": {"steps1": 300, "lr": 4e-3, "steps2": 400, "batch2": 4, "lr_res": 6e-3},
+    "gan": {"steps1": 600, "steps2": 300, "batch2": 8},
+    "ddpm": {"steps1": 900, "batch1": 16, "lr": 4e-3, "steps2": 200, "sample_steps": 4},
+}
+
+
+@pytest.mark.parametrize("name, least", [("vae", 0.8), ("gan", 0.6), ("ddpm", 0.5)])
+def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, name, least):
+    s = replace(scripts.OURS[name].preset("demo", "cmnist"), **SHORT[name])
+    majority, rare_colours = scores(s, digits, judge)
+    print("SHORT", name, majority, rare_colours)
+    assert majority > least and rare_colours > 0.7  # chance is 0.01, and the backbone alone has 0
 
 
 def test_stage_two_meets_no_more_of_a_pair_than_per_pair(family, monkeypatch):

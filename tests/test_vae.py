@@ -51,7 +51,7 @@ def test_each_stage_descends_on_the_error_plus_beta_times_the_kl_term(digits, mo
     monkeypatch.setattr(vae, "descend", lambda optimiser, loss, lr: descended.append(loss.item()))
     (run := Rehearsal("cpu", 1)).rehearse(digits.layout, digits.train, s)
     terms = zip(run.losses, betas, strict=True)
-    assert descended == pytest.approx([t["error"] + beta * t["kl"] for t, beta in terms])
+    assert descended == pytest.approx([float(t["error"] + beta * t["kl"]) for t, beta in terms])
     assert all(t["kl"] > 0.01 for t in run.losses)
 
 

@@ -86,7 +86,7 @@ def experiment(claim: Claim, side: Side, preset: str, it: str) -> Experiment:
     """One side of a claim, with the method `it` as the paper's."""
     (dataset, corr, model), (method, changes) = claim.where.split(), side
     method = it if method == "it" else method
-    return Experiment(preset, in_the_grid(preset, dataset), corr, model, method, changes)
+    return in_the_grid(Experiment(preset, dataset, corr, model, method, changes))
 
 
 @cache

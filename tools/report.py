@@ -58,9 +58,11 @@ number has one seed."""
 
 def lines_of(preset: str, dataset: str) -> list[list[Experiment]]:
     """For each method of the grid, its experiment at each strength."""
-    as_run = in_the_grid(preset, dataset)
     return [
-        [Experiment(preset, as_run, corr, model, method) for corr in strengths.split()]
+        [
+            in_the_grid(Experiment(preset, dataset, corr, model, method))
+            for corr in strengths.split()
+        ]
         for name, model, strengths, methods in GRID
         for method in methods.split()
         if name == dataset
@@ -71,7 +73,7 @@ def is_the_papers(e: Experiment) -> bool:
     """Whether `the_papers` in run_all.sh has it: a point of a figure, or one of the ablations."""
     points = {point for name in BUILT_IN for line in lines_of(e.preset, name) for point in line}
     is_ablation = e.changes in {"steps2=0", "additive=False", *(row[1] for row in PAPER)}
-    return is_ablation and e._replace(changes="") in points
+    return e in points or is_ablation and e._replace(changes="") in points
 
 
 def score_name(score: str, features: str) -> str:

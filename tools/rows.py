@@ -47,9 +47,12 @@ class Experiment(NamedTuple):
 Pooled = dict[Experiment, list[Scores]]
 
 
-def in_the_grid(preset: str, dataset: str) -> str:
-    """An experiment's dataset, as run_all.sh runs it: only `paper` has the faces at 64 pixels."""
-    return "celeba_32" if dataset == "celeba" and preset != "paper" else dataset
+def in_the_grid(e: Experiment) -> Experiment:
+    """As run_all.sh runs it: faces have no guidance, and 64 pixels only in the `paper` preset."""
+    if e.dataset != "celeba":
+        return e
+    e = e._replace(changes="guidance=1.0") if e.model == "ddpm" else e
+    return e if e.preset == "paper" else e._replace(dataset="celeba_32")
 
 
 def experiment_of(row: Scores) -> Experiment:

@@ -105,12 +105,13 @@ def photos(pooled: Pooled) -> str:
         if e.method != "proregen" or not e.dataset.startswith(("ccifar", "celeba")):
             continue
         cells = []
-        for method in "naive", "reweight", "proregen":
+        for method in "naive", "reweight", "published", "proregen":
             rows = pooled.get(e._replace(method=method))
             cells.append("/".join(worst(rows, "minority", score) for score in BOTH) if rows else "")
         copies = worst(ours, "minority", "memorisation")
-        lines.append([set_of(e), claims.FAMILIES[e.model], *cells, real_images(ours), copies])
-    header = ["Set", "Family", "Naive", "Re-weighted", "Ours", "Real", "Our copies"]
+        family = claims.FAMILIES[e.model] + (", unguided" if e.changes else "")
+        lines.append([set_of(e), family, *cells, real_images(ours), copies])
+    header = ["Set", "Family", "Naive", "Re-weighted", "As published", "Ours", "Real", "Our copies"]
     return report.table(header, lines)
 
 
@@ -228,12 +229,13 @@ def downstream(pooled: Pooled) -> str:
 
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
-    usual = {e: rows for e, rows in pooled.items() if e.changes in ("", "fold=4")}  # for 64 pixels
+    usual = {e: rows for e, rows in pooled.items() if not e.changes}
+    unguided = {e: rows for e, rows in pooled.items() if e.changes == "guidance=1.0"}
     ours = {e: rows for e, rows in usual.items() if (e.method, e.dataset) == ("proregen", "cmnist")}
     tables = {
         "headline": headline(pooled),
         "ours": worst_seeds({e: rows for e, rows in ours.items() if len(seeds_of(rows)) > 1}),
-        "photos": photos(usual),
+        "photos": photos(usual | unguided),
         "rival": against_reweighting(pooled),
         "continuous": continuous(pooled),
         "steps": by_steps(pooled),

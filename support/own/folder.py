@@ -220,8 +220,9 @@ def read_samples(
         x1, x2 = (k.get(v) or k[core(v)] for k, v in zip(known, row.values, strict=True))
         found.rows[at] = replace(row, values=(x1, x2))
     if is_indexed and path.is_file():
-        y, wanted = np.atleast_3d(np.asarray(found.source("0"))), (*shape[1:], shape[0])
-        if (y.dtype, y.shape) != (np.uint8, wanted):
+        y = np.stack([np.atleast_3d(np.asarray(found.source(row.file))) for row in found.rows])
+        if y.shape[1:] != (wanted := (*shape[1:], shape[0])) or y.dtype != np.uint8:
             raise InputError(f"{path} has {y.dtype} {y.shape}. Save N × H × W × C: uint8 {wanted}.")
+        return [torch.from_numpy(y).permute(0, 3, 1, 2), *indices(found.rows, names)]
     images = read_pixels(found, shape[1], False, None, pictures.WHOLE).images
     return [images[:, : shape[0]], *indices(found.rows, names)]

@@ -109,12 +109,14 @@ def groups_of(
     n, links, found = len(rows), copies(images), [t for t in ties(rows) if named in (None, t[0])]
     if not found and named not in (None, "none"):
         raise InputError(f"--group {named}: there is no such column. Check its spelling.")
-    groups, fifth = joined(links, n), (pair.bincount() // 5).sum()
+    groups, fifth = joined(links, n), int((pair.bincount() // 5).sum())
     by, most = ["their likeness"] if len(groups.unique()) < n else [], gives_away(groups, x1)
 
     def leaves_a_fifth(groups: Tensor) -> bool:
         x1_held = x1[a_fifth(pair, groups)]
-        return abs(len(x1_held) - fifth) <= fifth / 2 and len(x1_held.unique()) > (x1.max() + 1) / 2
+        return abs(len(x1_held) - fifth) <= fifth / 2 and 2 * len(x1_held.unique()) > len(
+            x1.unique()
+        )
 
     for name, cells, label in sorted(found, key=rank):
         tied = equal(cells) + [(0, 0)]
@@ -125,7 +127,7 @@ def groups_of(
         if held is None:
             is_kept = leaves_a_fifth(more)
         else:  # the user's own split may cut across a trait, such as an age, but not across an id
-            is_uncut = torch.isin(more[held], more[~held]).sum() < held.sum() / 2
+            is_uncut = bool(torch.isin(more[held], more[~held]).sum() < held.sum() / 2)
             is_kept = is_uncut or says("id|patient|subject|person", label)
         what = f"{name} (such as {next(filter(None, cells))!r})"
         if is_kept or named:
