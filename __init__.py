@@ -4,9 +4,10 @@ run = proregen.train("gan", dataset="photos/", attributes=("species", "backgroun
 images = proregen.load("runs/photos").sample(x1="fox", x2="forest", n=64)
 """
 
-from proregen.tools.editable import add_to_path  # only in a clone
+from pathlib import Path  # only in a clone
+from runpy import run_path  # only in a clone
 
-add_to_path(__path__[0])  # only in a clone. See tools/wheel.py.
+run_path(str(Path(__file__).parent / "tools/editable.py"))  # only in a clone. See tools/wheel.py.
 
 from support.errors import InputError  # noqa: E402
 from tools.api import Run, load, train  # noqa: E402

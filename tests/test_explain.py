@@ -32,11 +32,11 @@ def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, panels):
     assert len(panels) == (1 if name == "ddpm" else 3) and Image.open("method.png").height > 400
 
 
-def test_the_shipped_e_res_gives_a_real_image_its_usual_colour(panels, judge):
+def test_the_shipped_e_res_takes_a_real_images_rare_colour_away(panels, judge):
     explain.main(["assets/pretrained/vae"])
     x, (real, handed) = explain.rare_pairs(judge.layout), panels[2].values()
     named = [judge.oracle(y)[1].argmax(1) for y in (real, handed)]
-    assert named[0].equal(x.x2) and len(x.x2.unique()) == len(x)
+    assert named[0].equal(x.x2) and (named[1] != x.x2).sum() >= 4
 
 
 def test_it_draws_a_published_run_and_refuses_a_baseline(tiny_presets, quick_runs, panels):
