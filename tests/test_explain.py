@@ -20,8 +20,9 @@ def panels(monkeypatch):
     return drawn
 
 
-@pytest.mark.parametrize("name", ["vae", "gan", "ddpm"])
-def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, panels):
+@pytest.mark.parametrize("name, count", [("vae", 3), ("gan", 2), ("ddpm", 1)])
+def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, count, panels):
+    """The bundled GAN has no discriminator, so it has no third panel."""
     explain.main([f"assets/pretrained/{name}"])
     shipped = api.load(f"assets/pretrained/{name}")
     x = explain.rare_pairs(shipped.layout)
@@ -29,7 +30,7 @@ def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, panels):
     sampled = metrics.generate(shipped.model.sample, x, 0, "cpu").images
     assert (result - data.to_float(sampled)).abs().max() < 0.1  # the GAN's noise is drawn anew
     torch.testing.assert_close(backbone + 2 * residual, result)
-    assert len(panels) == (1 if name == "ddpm" else 3) and Image.open("method.png").height > 400
+    assert len(panels) == count and Image.open("method.png").height > 400
 
 
 def test_the_shipped_e_res_takes_a_real_images_rare_colour_away(panels, judge):
@@ -39,9 +40,14 @@ def test_the_shipped_e_res_takes_a_real_images_rare_colour_away(panels, judge):
     assert named[0].equal(x.x2) and (named[1] != x.x2).sum() >= 4
 
 
-def test_it_draws_a_published_run_and_refuses_a_baseline(tiny_presets, quick_runs, panels):
-    run(gan, "theirs", method="published"), run(gan, "naive", method="naive")
-    explain.main(["theirs"])
+@pytest.mark.parametrize("method", ["proregen", "published"])
+def test_it_draws_what_d_res_makes_of_a_real_image(method, tiny_presets, quick_runs, panels):
+    run(gan, "a", method=method)
+    explain.main(["a"])
     assert list(panels[2]) == ["real", "after D_res"]
+
+
+def test_it_refuses_a_baseline(tiny_presets, quick_runs):
+    run(gan, "naive", method="naive")
     with pytest.raises(InputError, match="naive gan run, which has no two stages"):
         explain.main(["naive"])

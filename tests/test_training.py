@@ -107,9 +107,9 @@ def scores(s, digits, judge):
 
 
 SHORT = {
-    "vae": {"steps1": 300, "lr": 4e-3, "steps2": 400, "batch2": 4, "lr_res": 6e-3},
-    "gan": {"steps1": 600, "steps2": 300, "batch2": 8},
-    "ddpm": {"steps1": 900, "batch1": 16, "lr": 4e-3, "steps2": 200, "sample_steps": 4},
+    "vae": {"steps1": 1000, "steps2": 250, "batch2": 4, "lr_res": 6e-3},
+    "gan": {"steps1": 700, "steps2": 500, "batch2": 8},
+    "ddpm": {"steps1": 600, "batch1": 16, "lr": 4e-3, "steps2": 400, "sample_steps": 4},
 }
 
 
@@ -117,7 +117,6 @@ SHORT = {
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, name, least):
     s = replace(scripts.OURS[name].preset("demo", "cmnist"), **SHORT[name])
     majority, rare_colours = scores(s, digits, judge)
-    print("SHORT", name, majority, rare_colours)
     assert majority > least and rare_colours > 0.7  # chance is 0.01, and the backbone alone has 0
 
 
