@@ -98,8 +98,8 @@ commands() {
       esac ;;
     frozen) echo "2 $ours --no-frozen-discriminator $on_ours" ;;
     uneven) echo "2 $ours --per-pair 0 $on_ours" ;;
-    shorter)
-      for flag in 1000 4000; do echo "1 $ours --steps1 $flag"; done
+    shorter) # the departures again, on a stage I that takes a sixth of the time
+      echo "1 $ours --steps1 4000"
       commands departures "${@:2}" " --steps1 4000" ;;
     edit) echo "1 $python -m beyond.edit $flags" ;;
     continuous) # on a set of its own, which is made from the same digits

@@ -149,7 +149,10 @@ def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor, classes: i
         estimate(right[OURS] - right[best], usual, groups) if usual.any() else (0, 0, "")
     )
     if gain < -margin or change < -max(gain, noise):
-        return f"hurts: {figures}, and {change:+.2f} ± {noise:.2f} on the majority"
+        # A small loss on the majority that the gain makes up for, within the noise, is no harm.
+        is_even = gain > 0 and -change < min(USEFUL, gain + math.hypot(margin, noise))
+        said = "does not help" if is_even else "hurts"
+        return f"{said}: {figures}, and {change:+.2f} ± {noise:.2f} on the majority"
     if gain <= margin:
         said = "does not help" if gain + margin < USEFUL else f"cannot tell, with {limit}"
         return f"{said}: {figures}"

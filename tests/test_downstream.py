@@ -50,6 +50,8 @@ def right(n, usual, rare):
         (400, (0.95, 0.6), (0.95, 0.6), "does not help: "),
         (400, (0.95, 0.6), (0.95, 0.4), "hurts: -0.2"),
         (400, (0.95, 0.6), (0.57, 0.75), "hurts: +0.1"),  # the majority loses more
+        (400, (0.95, 0.6), (0.87, 0.66), "does not help: +0.0"),  # an even trade
+        (9000, (0.95, 0.6), (0.87, 0.63), "hurts: +0.0"),
         (400, (0.95, 0.6), (0.85, 0.85), "helps: +0.2"),
         (24, (0.95, 0.6), (0.95, 0.7), "cannot tell, with too few held-out images"),
         (2000, (0.85, 0.05), (0.5, 0.5), "no better than chance"),  # labels that no picture shows

@@ -163,19 +163,6 @@ def departures(pooled: Pooled) -> str:
     return report.table(["Change", "Set", "Seeds", "Correctness", "Coverage"], lines)
 
 
-def by_steps(pooled: Pooled) -> str:
-    """What a longer stage I buys diffusion on Corrupted-CIFAR10."""
-    usual, lines = Experiment("small", "ccifar", "0.99", "ddpm", "proregen"), []
-    for changes in "steps1=1000", "steps1=4000", "":
-        if rows := pooled.get(usual._replace(changes=changes)):
-            steps, minutes = rows[0]["settings"]["steps1"], rows[0]["seconds"] / 60
-            scores = product(("majority", "minority"), BOTH)
-            cells = (report.cell(rows, group, score, "oracle") for group, score in scores)
-            lines.append([f"{steps:,}", f"{minutes:.0f}", *cells])
-    header = ["Steps of stage I", "Minutes", "Majority: correct", "Coverage"]
-    return report.table([*header, "Minority: correct", "Coverage"], lines)
-
-
 def on_inception(pooled: Pooled) -> str:
     """The paper's tables, in the lines that have been measured."""
     lines = report.beside_the_paper(pooled, "small").splitlines()
@@ -214,17 +201,20 @@ def oracles(pooled: Pooled) -> str:
 
 
 def downstream(pooled: Pooled) -> str:
-    rows = [row for runs in pooled.values() for row in runs if "downstream" in row]
+    """A column for each classifier of each run that has a verdict."""
+    columns = {}
+    for row in (row for runs in pooled.values() for row in runs if "downstream" in row):
+        name, record = row["settings"]["dataset"], row["downstream"]
+        columns[f"`{name}`, from scratch"] = record
+        if "probe" in record:
+            columns[f"`{name}`, linear probe"] = record["probe"]
     lines = []
     for way, title in TITLES.items():
-        found = [row["downstream"]["accuracy"].get(way) for row in rows]
-        lines.append(
-            [title, *(f"{f['worst']:.3f} ± {f['margin']:.3f}" if f else "not run" for f in found)]
-        )
-    lines.append(["Verdict", *(row["downstream"]["verdict"] for row in rows)])
-    return report.table(
-        ["A classifier's worst pair", *(f"`{row['settings']['dataset']}`" for row in rows)], lines
-    )
+        found = [record["accuracy"].get(way) for record in columns.values()]
+        if any(found):
+            lines.append([title, *(f"{f['rare']:.3f}" if f else "" for f in found)])
+    lines.append(["Verdict", *(record["verdict"] for record in columns.values())])
+    return report.table(["Accuracy on the rare pairs", *columns], lines)
 
 
 def written(page: str, pooled: Pooled) -> str:
@@ -238,7 +228,6 @@ def written(page: str, pooled: Pooled) -> str:
         "photos": photos(usual | unguided),
         "rival": against_reweighting(pooled),
         "continuous": continuous(pooled),
-        "steps": by_steps(pooled),
         "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
         "inception": on_inception(pooled),
         "departures": departures(pooled),
