@@ -73,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     require_free(args.out)
     runs = [load_results(run) for run in args.runs]
     save(picture(runs, [Image.open(run / "grid.png") for run in args.runs]), args.out)
-    print(f"\n{table(runs)}\n\nOpen {args.out}: a row for each x1, and a column for each x2.")
+    print(f"\n{table(runs)}\n\nOpen {args.out} to see them side by side.")
 
 
 if __name__ == "__main__":

@@ -172,8 +172,9 @@ def on_inception(pooled: Pooled) -> str:
 def continuous(pooled: Pooled) -> str:
     """Each run of beyond/continuous.py at its worst seed, in each score."""
     lines = []
-    for e, rows in sorted(pooled.items(), key=lambda run: ("strays" in run[0].changes, run[0])):
+    for e in sorted(pooled, key=lambda e: ("strays" in e.changes, e.method, len(e.changes))):
         if e.model == "continuous":
+            rows = pooled[e]
             s = rows[0]["settings"]
             name = {"proregen": "Ours", "naive": "Naive"}.get(e.method)
             name = name or f"Re-weighted, power {s['evenness']:g}"
