@@ -4,7 +4,7 @@ Stage I learns the backbone, a U-Net conditioned on x1, from the majority. Stage
 learns a small residual beside each of its blocks, given γ = x2 - m(x1), from the minority.
 
     python ddpm.py --dataset cmnist --corr 0.99     # train, score and draw; repeat it to resume
-    python ddpm.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
+    python ddpm.py --sample RUN --x1 7 --x2 blue --samples 64 --out sevens/
 
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
 """

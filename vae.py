@@ -4,7 +4,7 @@ Stage I learns the backbone, a VAE conditioned on x1, from the majority. Stage I
 learns two small heads, conditioned on γ = x2 - m(x1), from the minority.
 
     python vae.py --dataset cmnist --corr 0.99      # train, score and draw; repeat it to resume
-    python vae.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
+    python vae.py --sample RUN --x1 7 --x2 blue --samples 64 --out sevens/
 
 "Ours" marks what the paper leaves open, and "departure" where we differ. See docs/method.md.
 """
