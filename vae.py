@@ -256,14 +256,16 @@ def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
     return (mu.square() + log_var.exp() - 1 - log_var).sum(1) / 2
 
 
-def elbo_terms(model: Backbone | ProReGen, x: Split) -> tuple[Tensor, Tensor]:
+def elbo_terms(model: Backbone | ProReGen, x: Split, s: Settings) -> tuple[Tensor, Tensor]:
     """Eq. 3's reconstruction error and KL term. The paper prints "max", but both are minimised."""
     y = data.to_float(x.images)
     mu, log_var = model.encode(y, x).chunk(2, dim=1)
     z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # the reparameterisation trick
-    # Departure: Eq. 3's squared error blurs a stroke, which dims its colour. We take the logarithm
-    # of the absolute error, so that dim images count as much as bright ones (Rybkin et al., 2021).
-    error = (y - model.decode(z, x)).abs().sum((1, 2, 3))  # (B,)
+    difference = (y - model.decode(z, x)).flatten(1)  # (B, C H W)
+    # Departure: the absolute error keeps a plain figure's strokes sharp. It would erase a thin mark
+    # whose position varies, so other images have the root of Eq. 3's squared error.
+    error = difference.abs().sum(1) if s.two_colours else difference.norm(dim=1)  # (B,)
+    # Departure: in logarithms, dim images count as much as bright ones (Rybkin et al., 2021).
     log_error = (error + 0.02).log()  # the 0.02 keeps it finite for a perfect reconstruction
     return log_error.mean(), kl_divergence(mu, log_var).mean()
 
@@ -297,7 +299,7 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
 
     @run.compiled  # on a GPU, this runs the step as one CUDA graph
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        error, kl = elbo_terms(mjr, x)
+        error, kl = elbo_terms(mjr, x, s)
         descend(optimiser, error + s.beta * kl, lr)
         return {"error": error, "kl": kl}
 
@@ -311,7 +313,7 @@ def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> N
 
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
-        error, kl = elbo_terms(model, x)
+        error, kl = elbo_terms(model, x, s)
         descend(optimiser, error + s.beta * kl, lr)
         return {"error": error, "kl": kl}
 

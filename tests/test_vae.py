@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import data
 import vae
@@ -21,7 +22,7 @@ def test_the_decoder_is_trained_on_draws_from_the_posterior(digits, monkeypatch)
     posterior = torch.tensor([3.0, 2 * torch.tensor(0.5).log()]).repeat_interleave(16)
     monkeypatch.setattr(model, "encode", lambda y, x: posterior.expand(len(y), -1))
     monkeypatch.setattr(model, "decode", lambda z, x: drawn.append(z) or torch.zeros(()))
-    vae.elbo_terms(model, digits.train[:500])
+    vae.elbo_terms(model, digits.train[:500], model.mjr.s)
     assert torch.std_mean(drawn[0]) == pytest.approx((0.5, 3), abs=0.02)
 
 
@@ -39,9 +40,27 @@ def test_the_error_rewards_a_dim_images_progress_as_a_bright_ones(digits):
 
     def cost(off):
         model.decode = lambda z, x: data.to_float(batch.images) + off
-        return vae.elbo_terms(model, batch)[0].item()
+        return vae.elbo_terms(model, batch, model.mjr.s)[0].item()
 
     assert (cost(0.2) - cost(0.1), cost(0.8) - cost(0.4)) == pytest.approx([math.log(2)] * 2, 0.01)
+
+
+@pytest.mark.parametrize("dataset", ["mnistcorr", "ccifar", "photos/"])
+def test_a_faint_guess_at_a_thin_mark_costs_less_than_leaving_it_out(digits, dataset):
+    """Until z says where the mark lies, such a guess is all that the decoder can make."""
+    s = vae.preset("demo", dataset)
+    model, batch = vae.ProReGen(digits.layout, s), digits.train[:10]
+    batch = replace(batch, images=torch.zeros_like(batch.images))
+    for row, image in enumerate(batch.images):
+        image[:, row] = 255
+
+    def cost(brightness):
+        guess = torch.full(batch.images.shape, -1.0)
+        guess[:, :, :10] += 2 * brightness
+        model.decode = lambda z, x: guess
+        return vae.elbo_terms(model, batch, s)[0].item()
+
+    assert cost(0.1) < cost(0) - 0.01
 
 
 @pytest.mark.parametrize("method", ["proregen", "published"])
@@ -66,6 +85,6 @@ def test_g_res_applies_gamma_and_e_res_undoes_it_for_the_frozen_encoder(digits):
         net.register_forward_hook(
             lambda net, args, out, name=name: calls.update({name: (*args, out)})
         )
-    vae.elbo_terms(model, data.Split(**vars(x), images=digits.train.images[:2]))
+    vae.elbo_terms(model, data.Split(**vars(x), images=digits.train.images[:2]), model.mjr.s)
     assert calls["G"][1].equal(vae.residual(model.m, x)) and calls["E"][1].equal(-calls["G"][1])
     assert calls["E_mjr"][0] is calls["E"][-1] and calls["G"][0] is calls["G_mjr"][-1]
