@@ -58,6 +58,13 @@ def test_a_second_scoring_is_no_second_seed_and_features_do_not_mix():
     assert rows.by_seed(pooled, "minority", "coverage", "oracle") == [0.4]
 
 
+def test_a_seed_that_was_trained_twice_takes_all_its_scores_from_one_run():
+    (pooled,) = rows.pool([row(0.8), row(0.6, "inception")]).values()
+    for features, correctness in ("oracle", 0.8), ("inception", 0.6):
+        assert rows.by_seed(pooled, "minority", "correctness", features) == [correctness]
+        assert rows.by_seed(pooled, "minority", "coverage", features) == [correctness / 2]
+
+
 def test_a_run_with_other_settings_stays_out_of_the_grid(page):
     text = page(row(0.123, steps2=7))
     assert text.count("0.123") == 1

@@ -128,8 +128,12 @@ def pool(rows: list[Scores]) -> Pooled:
 
 
 def by_seed(rows: list[Scores], group: str, score: str, features: str) -> list[float]:
-    """One value for each seed. Distances in other features are left out: they do not mix."""
-    fitting = (r for r in rows if score in show.CORRECTNESS or r["features"] == features)
+    """One value for each seed. Distances in other features are left out: they do not mix.
+
+    Correctness needs no features, so another row gives it where a seed has none in these.
+    """
+    own = [r for r in rows if r["features"] == features]
+    fitting = rows + own if score in show.CORRECTNESS else own  # a seed's last row wins
     values = {r["settings"]["seed"]: (r.get(group) or {}).get(score) for r in fitting}
     return [value for value in values.values() if value is not None]
 
