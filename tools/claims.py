@@ -166,7 +166,7 @@ def table(pooled: Pooled, preset: str) -> str:
 
 def summary(pooled: Pooled, preset: str) -> str:
     verdicts = Counter(judged(claim, pooled, preset, "published")[0] for claim in CLAIMS)
-    counts = ", ".join(f"{n} {kind}" for kind, n in sorted(verdicts.items()))
+    counts = ", ".join(f"{kind} ({n})" for kind, n in sorted(verdicts.items()))
     return f"Of the paper's {len(CLAIMS)} claims, on its own stage II with `{preset}`: {counts}."
 
 
