@@ -169,7 +169,7 @@ def test_photos_have_each_method_in_its_column_at_its_worst_seed():
     found = [row(0.9), row(0.8, seed=1), row(0.2, method="naive")]
     pooled = {e._replace(dataset="ccifar"): runs for e, runs in rows.pool(found).items()}
     (line,) = tables.photos(pooled).splitlines()[2:]
-    assert line.startswith("| ccifar 0.99 | GAN | 0.200/0.100 |  |  | 0.800/0.400 |")
+    assert line.startswith("| ccifar 0.99 | GAN | 0.200/0.100 (1) |  |  | 0.800/0.400 (2) |")
 
 
 def test_a_panel_shows_the_first_samples_of_rare_pairs_of_the_lowest_seed(digits, monkeypatch):

@@ -106,8 +106,9 @@ def photos(pooled: Pooled) -> str:
             continue
         cells = []
         for method in "naive", "reweight", "published", "proregen":
-            rows = pooled.get(e._replace(method=method))
-            cells.append("/".join(worst(rows, "minority", score) for score in BOTH) if rows else "")
+            rows = pooled.get(e._replace(method=method), [])
+            scores = "/".join(worst(rows, "minority", score) for score in BOTH)
+            cells.append(f"{scores} ({len(seeds_of(rows))})" if rows else "")
         copies = worst(ours, "minority", "memorisation")
         family = claims.FAMILIES[e.model] + (", unguided" if e.changes else "")
         lines.append([set_of(e), family, *cells, real_images(ours), copies])
