@@ -7,7 +7,7 @@ from pathlib import Path
 import baselines
 import gan
 from support.errors import InputError
-from tools import compare
+from tools import compare, rows
 
 import pytest
 from PIL import Image
@@ -23,6 +23,22 @@ def test_a_script_ends_on_bad_input_with_one_line(command):
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("error: nowhere ") and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "minority, unseen, caption",
+    [
+        (0.98, None, "ProReGen-GAN: 98% of rare pairs right"),
+        (0.98, 0.25, "ProReGen-GAN: 98% right, 25% if unseen"),
+        (None, 0.25, "ProReGen-GAN: 25% of rare pairs right"),
+        (None, None, "ProReGen-GAN"),
+    ],
+)
+def test_a_caption_counts_the_pairs_with_no_training_image(minority, unseen, caption):
+    results = rows.read(ROOT / "docs/results.jsonl")[0] | {"settings": vars(gan.Settings())}
+    results["minority"] = minority and {"correctness": minority}
+    results["unseen"] = unseen and {"correctness": unseen}
+    assert compare.caption(results) == caption
 
 
 def test_compare_shows_each_runs_scores_and_grid(capsys):

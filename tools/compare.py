@@ -21,6 +21,16 @@ def title(results: Record) -> str:
     return experiment_of(results)._replace(changes="").title
 
 
+def caption(results: Record) -> str:
+    """A grid shows the pairs with no training image too, and the minority's score omits them."""
+    text, minority, unseen = title(results), results["minority"], results.get("unseen")
+    if minority and unseen:
+        return f"{text}: {minority['correctness']:.0%} right, {unseen['correctness']:.0%} if unseen"
+    if rare := minority or unseen:
+        return f"{text}: {rare['correctness']:.0%} of rare pairs right"
+    return text
+
+
 def table(runs: list[Record]) -> str:
     columns = [
         (group, key) for key in ("correctness", "coverage") for group in ("majority", "minority")
@@ -44,10 +54,7 @@ def picture(runs: list[Record], grids: list[Image.Image]) -> Image.Image:
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(22)
     for i, (results, grid) in enumerate(zip(runs, grids, strict=True)):
         left = MARGIN + i * (width + MARGIN)
-        caption = title(results)
-        if minority := results["minority"]:
-            caption += f": {minority['correctness']:.0%} of rare pairs right"
-        pen.text((left, CAPTION / 2), caption, fill="black", font=font, anchor="lm")
+        pen.text((left, CAPTION / 2), caption(results), fill="black", font=font, anchor="lm")
         canvas.paste(grid, (left, CAPTION))
     return canvas
 
