@@ -132,12 +132,23 @@ def test_the_figure_by_count_puts_each_run_at_its_number_of_images():
     assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "Ours"]
 
 
-@pytest.mark.parametrize("correctness, marks", [(1.0, ["98%\ncopies"]), (0.6, [])])
+@pytest.mark.parametrize("correctness, marks", [(1.0, ["98%"]), (0.6, [])])
 def test_a_point_that_rests_on_copies_says_so(correctness, marks):
     hard, soft = row(correctness, method="reweight"), row(0.7, method="reweight", evenness=0.5)
     hard["minority"]["memorisation"] = 0.98
     figure = plots.by_count(rows.pool([row(0.9), hard, soft]), "small")
     assert [text.get_text() for text in figure.axes[1].texts] == marks
+
+
+def test_two_methods_that_copy_at_one_count_each_show_their_mean_and_do_not_overlap():
+    found = [row(1.0, method=m, seed=seed) for m in ("reweight", "proregen") for seed in (0, 1)]
+    for result, share in zip(found, (0.9, 0.7, 1.0, 1.0), strict=True):
+        result["minority"]["memorisation"] = share
+    figure = plots.by_count(rows.pool(found), "small")
+    figure.draw_without_rendering()
+    first, second = figure.axes[1].texts
+    assert (first.get_text(), second.get_text()) == ("80%", "100%")
+    assert not first.get_window_extent().overlaps(second.get_window_extent())
 
 
 def test_the_rival_is_the_better_re_weighting_in_each_score():

@@ -2,12 +2,13 @@
 
 import json
 import math
+import statistics
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tools.claims import COPIES, FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, best_of
+from tools.claims import COPIES, FAMILIES, NAIVE, REWEIGHTED, SOFTER, STRENGTHS, Side, best_of
 from tools.rows import Experiment, Pooled, by_seed, mean_and_spread
 
 from matplotlib.axes import Axes
@@ -53,19 +54,23 @@ def curves(
     return figure
 
 
+def copies_at(sides: list[Side], pooled: Pooled, where: Experiment) -> float:
+    """The mean share of near copies, on the side whose correctness is drawn."""
+    drawn = best_of(sides, pooled, where, "minority", "correctness")
+    side = next(s for s in sides if best_of([s], pooled, where, "minority", "correctness") == drawn)
+    return statistics.mean(best_of([side], pooled, where, "minority", "memorisation") or [0])
+
+
 def mark_copies(ax: Axes, pooled: Pooled, preset: str, model: str) -> None:
     """A copy of a training image is always correct, so a point that rests on them says so."""
-    for sides, (corr, count) in product(LINES.values(), STRENGTHS.items()):
+    for corr, count in STRENGTHS.items():
         where = Experiment(preset, "cmnist", corr, model, "")
-        drawn = best_of(sides, pooled, where, "minority", "correctness")
-        for side in sides:
-            share = max(best_of([side], pooled, where, "minority", "memorisation"), default=0)
-            if (
-                share > COPIES
-                and best_of([side], pooled, where, "minority", "correctness") == drawn
-            ):
-                point = count, mean_and_spread(drawn)[0] + 0.04
-                ax.text(*point, f"{share:.0%}\ncopies", ha="center", size=7, c=COLOURS[side[0]])
+        height = 1.04  # the marks of one count are stacked above the curves
+        for sides in LINES.values():
+            share = copies_at(sides, pooled, where)
+            if share > COPIES:
+                ax.text(count, height, f"{share:.0%}", ha="center", size=8, c=COLOURS[sides[0][0]])
+                height += 0.06
 
 
 def by_count(pooled: Pooled, preset: str) -> Figure:
@@ -96,7 +101,8 @@ def by_count(pooled: Pooled, preset: str) -> Figure:
     figure.legend(
         [legend[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False
     )
-    figure.supxlabel("Minority images in the training set. Crosses: pairs that have none.")
+    key = "Crosses: pairs that have none. Percentages: samples that are near copies."
+    figure.supxlabel(f"Minority images in the training set. {key}")
     return figure
 
 
