@@ -65,12 +65,12 @@ def mark_copies(ax: Axes, pooled: Pooled, preset: str, model: str) -> None:
     """A copy of a training image is always correct, so a point that rests on them says so."""
     for corr, count in STRENGTHS.items():
         where = Experiment(preset, "cmnist", corr, model, "")
-        height = 1.04  # the marks of one count are stacked above the curves
+        height = 1.03  # the marks of one count are stacked above the curves
         for sides in LINES.values():
             share = copies_at(sides, pooled, where)
             if share > COPIES:
                 ax.text(count, height, f"{share:.0%}", ha="center", size=8, c=COLOURS[sides[0][0]])
-                height += 0.06
+                height += 0.07
 
 
 def by_count(pooled: Pooled, preset: str) -> Figure:
