@@ -207,3 +207,10 @@ def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one
     assert scored == [line for line in everything if "run=" in line]  # a row lacks their scores
     monkeypatch.setattr(panels, "strip_of", lambda e: None)
     assert sum("--method" in line for line in lacking(*lines)) == 2  # for panel B
+
+
+def test_a_run_that_is_scored_on_features_of_its_own_is_not_missing():
+    line = "python -m beyond.continuous --preset small --seed 0"
+    (row,) = (row for row in rows.read(rows.ROWS) if row["command"] == line)
+    assert row["features"] == "shape"
+    assert line in missing.missing([line], {}) and not missing.missing([line], rows.pool([row]))

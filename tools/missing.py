@@ -26,8 +26,8 @@ def has_row(line: str, rows: list[Scores]) -> bool:
     if "--features inception" in line:
         rows = [row for row in rows if row["features"] == "inception"]
     elif not line.startswith("run="):
-        usual = grid.settings_of(line).features
-        rows = [row for row in rows if row["features"] == usual]
+        on_inception = grid.settings_of(line).features == "inception"
+        rows = [row for row in rows if (row["features"] == "inception") == on_inception]
     keys = [key for tool, key in TRIED.items() if tool in line]
     return any(all(key in row for key in keys) for row in rows)
 
