@@ -64,7 +64,8 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
     before, state = contents(run), runs.load_checkpoint(run)
     if "results.json" not in before:
         main(["--out", str(run)])
-        assert contents(run)[f"checkpoint-format{state['format']}.pt"] == before["checkpoint.pt"]
+        if (was := state["format"]) < runs.FORMAT:
+            assert contents(run)[f"checkpoint-format{was}.pt"] == before["checkpoint.pt"]
         assert runs.load_results(run)["format"] == runs.FORMAT
         if (
             state["settings"]["method"] in ("proregen", "published")
@@ -77,9 +78,11 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
     main(["--out", str(run)])
     assert contents(run) == before
     is_editor = state["settings"]["model"] == "edit"
-    if not is_editor or state["format"] == 3:  # earlier, its sample had unchanged images too
+    if not is_editor or state["format"] >= 3:  # earlier, its sample had unchanged images too
         main(["--sample", str(run), "--samples", "4", *["--anyway", "--no-full-size"] * is_editor])
         assert_same_pixels(run.name)
+    if state["settings"]["model"] == "continuous":  # it has no oracle, and lends nothing
+        return
     metrics.main([str(run)])
     again, first = rows.read(run)
     assert again["minority"]["n_judged"] > 0 and rows.experiment_of(again) == rows.experiment_of(

@@ -1,7 +1,7 @@
 """Tiny runs that a release's own code trained and sampled, for tests/test_old_runs.py.
 
-    git worktree add ../release ef05259
-    PYTHONPATH=../release python tests/release/record.py tests/release/format3.tar.xz
+    git worktree add ../release c98a46e
+    PYTHONPATH=../release python tests/release/record.py tests/release/format4.tar.xz
 
 Each earlier archive came from this file as it stands in the commit that added the archive.
 """
@@ -21,7 +21,7 @@ import ddpm
 import gan
 import metrics
 import vae
-from beyond import edit, published
+from beyond import continuous, edit, published
 from support import notebook, runs, settings
 from tools import export
 
@@ -40,25 +40,23 @@ RUNS = {  # the script, its flags, and the step at which it is stopped
     "gan": (gan, GAN, None),
     "gan-zigzags": (gan, f"{GAN} --dataset mnistcorr --lr-res 0.1", None),
     "gan-photos": (gan, f"{GAN} {PHOTOS} --lr-res 0.1", None),
-    "gan-swapped": (gan, f"{GAN} --swap", None),
+    "gan-ablated": (gan, f"{GAN} --head-blocks 1 --no-additive --r1 0 --lr-res 0.1", None),
     "vae": (vae, f"{VAE} hidden=8 --lr-res 1", None),
     "ddpm": (ddpm, f"{DDPM} --lr-res 1", None),
-    "ddpm-photos": (ddpm, f"{DDPM} {PHOTOS} --lr-res 1", None),
-    "ddpm-epsilon": (ddpm, f"{DDPM} predict=epsilon --lr-res 1", None),
-    "ddpm-v": (ddpm, f"{DDPM} predict=v --lr-res 1 --dataset mnistcorr", None),
+    "ddpm-epsilon": (ddpm, f"{DDPM} predict=epsilon --no-inject --lr-res 1", None),
     "published-gan": (published, f"{GAN} {THEIRS} --lr-res 0.05", None),
-    "published-gan-general": (published, f"{GAN} {THEIRS} --no-additive", None),
-    "published-gan-single-stage": (published, f"{GAN} {THEIRS} --single-stage", None),
     "published-vae": (published, f"{VAE} hidden=8 --model vae --lr-res 1", None),
     "published-ddpm": (published, f"{DDPM} --model ddpm --guidance 2 --lr-res 1", None),
-    "naive-ddpm": (baselines, f"{DDPM} --method naive --model ddpm", None),
-    "chvae": (baselines, f"{VAE} --method chvae", None),
+    "naive-gan": (baselines, f"{GAN} --method naive --model gan", None),
+    "reweight-vae": (baselines, f"{VAE} hidden=8 --method reweight --model vae", None),
     "edit": (edit, EDIT, None),
-    "edit-photos": (edit, f"{EDIT} {PHOTOS}", None),
-    "gan-in-stage-2": (gan, GAN, 6),
-    "ddpm-photos-in-stage-1": (ddpm, f"{DDPM} {PHOTOS}", 2),
+    "continuous": (continuous, f"{VAE} hidden=8 images=200 strays=20 --lr-res 1", None),
+    "gan-in-stage-1": (gan, GAN, 2),
+    "gan-in-stage-2": (gan, f"{GAN} --m-error 0.5 --no-relativistic", 6),
+    "vae-in-stage-2": (vae, f"{VAE} hidden=8 --no-additive", 6),
+    "ddpm-in-stage-2": (ddpm, f"{DDPM} --weight-decay 0.1", 6),
     "published-gan-in-stage-2": (published, f"{GAN} {THEIRS}", 6),
-    "published-single-stopped": (published, f"{GAN} {THEIRS} --single-stage", 6),
+    "published-ddpm-in-stage-2": (published, f"{DDPM} --model ddpm", 6),
 }
 
 
