@@ -6,7 +6,7 @@
     python baselines.py --sample RUN --x1 7 --x2 3 --samples 64 --out sevens/
 
 Each is given x1 and x2. All but chvae have ProReGen's backbone, batch size and rates, and as many
-steps as its two stages take together, so a comparison differs in method alone.
+steps as the two stages of ProReGen+ take together, so a comparison differs in method alone.
 """
 
 import math
@@ -343,7 +343,9 @@ def train(model: Naive | CausalHVAE, images: Split, s: Any, run: metrics.Run) ->
 
 
 def family_preset(method: str, model: str, name: str, dataset: str) -> Any:
-    return replace(FAMILIES[model].preset(name, dataset), method=method)
+    """Its steps2 are those of ProReGen+."""
+    s = replace(FAMILIES[model].preset(name, dataset), method=method)
+    return replace(s, steps2={"vae": s.steps2, "gan": 1000, "ddpm": s.steps2 * 4 // 3}[model])
 
 
 def script(method: str | None, model: str | None) -> metrics.Script:

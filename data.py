@@ -134,6 +134,24 @@ class Layout:
         band = (self.across(labels).abs() < 1).float()
         return band + 1 - band.amax((2, 3), keepdim=True)
 
+    @property
+    def n_band(self) -> int:
+        """The planes that `band` gives."""
+        return 9 if self.n_extra else 0
+
+    def band(self, labels: Labels) -> list[Tensor]:
+        """That mask as inputs of a head, each (N, planes, H, W). A set with no zigzag has none.
+
+        Ours: a convolution cannot tell where it is. So inside the mask, one plane says how far
+        across the band a pixel lies, and sines and cosines say which column it is in.
+        """
+        if not self.n_extra:
+            return []
+        across, columns = self.across(labels), torch.arange(self.size, device=labels.extra.device)
+        periods = 4 * 2 ** columns[:4, None, None]  # from 4 to 32 pixels
+        angles, inside = 2 * math.pi * columns / periods, across.abs() < 1
+        return [inside * angles.sin(), inside * angles.cos(), inside * across]
+
     def line(self, labels: Labels) -> Tensor:
         """Ours: the band, cut along its length into lanes a pixel wide, (N, lanes, H, W)."""
         centres = torch.arange(self.lanes, device=labels.extra.device)[:, None, None] - 3

@@ -1,7 +1,7 @@
 """ProReGen-DM (section 4.4): a diffusion model that can draw the pairs it has hardly seen.
 
 Stage I learns the backbone, a U-Net conditioned on x1, from the majority. Stage II freezes it and
-learns a small residual beside each of its blocks, given γ = x2 - m(x1), from the minority.
+learns a second U-Net, given γ = x2 - m(x1) and the first one's features, from the minority.
 
     python ddpm.py --dataset cmnist --corr 0.99     # train, score and draw; repeat it to resume
     python ddpm.py --sample RUN --x1 7 --x2 blue --samples 64 --out sevens/
@@ -18,19 +18,15 @@ from typing import Literal
 import data
 import metrics
 from data import Labels, Layout, Split
-from metrics import II, Count, Guidance, Levels, Real, Sampling, Weight
+from metrics import II, Count, Guidance, Levels, Real, Sampling
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import AdamW
+from torch.optim import Adam
 
 # ------------------------------------------------------------------------------------------------
 # Settings
-
-# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
-# or whose input is, takes effect that many times sooner.
-BOOST = 4
 
 T = 1000  # noise levels, numbered from 0
 FINE = 150  # at levels below this, the shapes are settled and only fine grain still changes
@@ -52,20 +48,18 @@ class Settings(metrics.RunSettings):
     steps1: Count = 8000
     batch1: int = 32
     lr: float = 2e-3
-    steps2: II[Count] = 1000
-    batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
-    lr_res: II[float] = 4e-3
-    weight_decay: II[Weight] = 0.3  # ours: it keeps stage II from memorising its few images
+    steps2: II[Count] = 750
+    batch2: II[int] = 32
+    lr_res: II[float] = 1e-3
+    few_images: II[Count] = 400  # ours: with a smaller minority, lr_res falls in proportion
     sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
     extrapolate: Sampling[bool] = True  # a departure: DPM-Solver++'s second-order step
     guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free guidance. 1 turns it off
-    inject: II[bool] = True  # an ablation: stage II is given the frozen blocks' features
 
 
-PAPER = Settings(preset="paper", width=80, fold=1, lr=5e-4, batch2=32)  # Tables 11 and 13
+PAPER = Settings(preset="paper", width=80, fold=1, lr=5e-4, lr_res=2.5e-4)  # Tables 11 and 13
 PRESETS = {
-    "demo": Settings(preset="demo", width=16, steps1=2000, steps2=600, samples=1000),
+    "demo": Settings(preset="demo", width=16, steps1=2000, steps2=450, samples=1000),
     "small": Settings(samples=2000),
     "paper": replace(PAPER, steps1=30_000, sample_steps=100, samples=25_000, features="inception"),
 }
@@ -80,8 +74,8 @@ def preset(name: str, dataset: str) -> Settings:
         s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, sample_steps=max(32, s.sample_steps))
     if name == "paper":  # Table 11's 9.9M and 23M parameters
         return replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
-    if dataset == "ccifar":  # objects in varied scenes take longer to learn than faces
-        return replace(s, steps1=3 * s.steps1, steps2=2 * s.steps2)
+    if dataset == "ccifar":  # objects in varied scenes take longer to learn, and to memorise
+        return replace(s, steps1=3 * s.steps1, steps2=2 * s.steps2, few_images=200)
     return s
 
 
@@ -93,6 +87,11 @@ Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input
 
 def one_hot(x: Tensor, n: int) -> Tensor:
     return F.one_hot(x, n).float()  # (B, n)
+
+
+def x1_of(layout: Layout, x: Labels) -> Tensor:
+    """Stage I's condition: x1 alone."""
+    return one_hot(x.x1, layout.n1)
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
@@ -225,85 +224,39 @@ class Backbone(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
-# Stage II networks. Departure: the paper has a second U-Net, which is given the first one's
-# features. It has enough weights to memorise the minority, so we adapt the first one instead.
+# Stage II networks (section 4.4)
 
 
-class Adapter(nn.Module):
-    """A small residual on one frozen block. It changes nothing at first, or where c is zero.
+class SecondUNet(nn.Module):
+    """Of the backbone's design, and conditioned on γ. On its way down, each of the frozen U-Net's
+    features is added to its own, through a 1 × 1 convolution."""
 
-    features = FiLM(block(h, e + shift(c)), c)
-    out      = features + change(features, c)
-    """
-
-    def __init__(self, width: int, n_e: int, n_c: int, inject: bool, hidden: int = 16) -> None:
+    def __init__(self, layout: Layout, s: Settings) -> None:
         super().__init__()
-        self.inject, self.sizes = inject, [n_e, width, width]
-        self.block_film = nn.Linear(n_c, sum(self.sizes), bias=False)
-        self.film = nn.Linear(n_c, 2 * hidden, bias=False)
-        self.read = nn.Conv2d(width, hidden, 3, 1, 1)
-        self.write = nn.Conv2d(hidden, width, 1, bias=False)
-        nn.init.zeros_(self.block_film.weight)
-        nn.init.zeros_(self.write.weight)
+        self.net = UNet(layout, s, layout.n2 + layout.n_extra)
+        widths = self.net.widths[: len(self.net.down)]
+        self.injections = nn.ModuleList(nn.Conv2d(width, width, 1) for width in widths)
+        for weight in self.injections.parameters():
+            nn.init.zeros_(weight)  # ours, after ControlNet: at first they disturb nothing
 
-    def forward(self, block: nn.Module, c: Tensor, h: Tensor, e: Tensor) -> Tensor:
-        e_shift, scale, shift = self.block_film(c).split(self.sizes, dim=1)
-        features = block(h, e + e_shift)  # (B, width, H, W)
-        if not self.inject:  # the ablation: the minority skips the frozen block
-            features = torch.where(c.any(dim=1)[:, None, None, None], h, features)
-        features = features * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
-        scale, shift = self.film(c)[:, :, None, None].chunk(2, dim=1)  # each (B, hidden, 1, 1)
-        return features + self.write(F.silu(self.read(features) * scale + shift))
+    def start_from(self, first: UNet) -> None:
+        """Ours, after ControlNet: it begins as a copy of the first U-Net, which it then adapts."""
+        weights = first.state_dict()
+        del weights["from_c.weight"]  # that reads x1, where this one reads γ
+        self.net.load_state_dict(weights, strict=False)
 
+    def forward(self, y_t: Tensor, t: Tensor, c: Tensor, features: list[Tensor]) -> Tensor:
+        def with_added(block: Callable, given: Tensor, h: Tensor, e: Tensor) -> Tensor:
+            return block(h, e) + given
 
-class Tint(nn.Module):
-    """A linear change of each pixel's colour. All pairs share the weights of each x2.
-
-    change = y · gain(old x2) + write(read(y) · gain(old x2) · gain(new x2))
-    """
-
-    def __init__(self, layout: Layout, width: int = 12) -> None:
-        super().__init__()
-        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.image_film = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.read = nn.Conv2d(layout.channels, width, 1, bias=False)
-        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.write.weight)
-
-    def forward(self, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
-        gain = (1 + BOOST * old @ self.old_film) * (1 + BOOST * new @ self.new_film)  # (B, width)
-        gain = gain * new.any(dim=1, keepdim=True)  # the majority gets no change
-        mixed = self.write(self.read(y + 1) * gain[:, :, None, None])  # in y + 1, black is 0
-        return mixed + (y + 1) * (BOOST * old @ self.image_film)[:, :, None, None]
-
-
-class Grain(nn.Module):
-    """Stage I takes a grainy x2 for noise and removes it. This puts some of it back.
-
-    change = signal · noise · network(ε, y, c, t), where ε is the noise that the guess y implies
-    """
-
-    def __init__(self, layout: Layout, n_c: int, width: int = 16) -> None:
-        super().__init__()
-        self.film = nn.Linear(n_c + 1, 2 * width)
-        self.read = nn.Conv2d(2 * layout.channels, width, 3, 1, 1)
-        self.write = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.write.weight)
-
-    def forward(self, y: Tensor, y_t: Tensor, t: Tensor, c: Tensor) -> Tensor:
-        signal, noise = signal_and_noise(t.expand(len(y)))
-        epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
-        e = torch.cat([BOOST * c, noise.log().flatten(1)], dim=1)  # (B, n_c + 1)
-        scale, shift = self.film(e)[:, :, None, None].chunk(2, dim=1)
-        h = F.silu(self.read(torch.cat([epsilon, y], dim=1)) * (1 + scale) + shift)
-        # signal · noise is small at high levels, where noise hides the grain, and at the lowest
-        # ones, where y_t is nearly y already.
-        return signal * noise * self.write(h) * c.any(dim=1)[:, None, None, None]
+        blocks: list[Callable] = list(self.net.blocks())
+        for i, injection in enumerate(self.injections):
+            blocks[i] = partial(with_added, blocks[i], injection(features[i]))
+        return self.net(y_t, t, c, blocks)
 
 
 class ProReGen(nn.Module):
-    """The backbone with an adapter on each block, and two small changes to its guess at y."""
+    """The backbone, and a second U-Net that takes over wherever γ is not 0."""
 
     m: Tensor
 
@@ -311,27 +264,26 @@ class ProReGen(nn.Module):
         super().__init__()
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
-        self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        n_c = 2 * layout.n2 + layout.n_extra
-        adapters = [Adapter(width, 4 * s.width, n_c, s.inject) for width in self.mjr.net.widths]
-        self.res = nn.ModuleDict({"tint": Tint(layout), "grain": Grain(layout, n_c)})
-        self.res["adapters"] = nn.ModuleList(adapters)
+        self.mjr = Backbone(layout, s, partial(x1_of, layout), layout.n1)
+        self.res = self.heads(layout, s)
+
+    def heads(self, layout: Layout, s: Settings) -> SecondUNet:
+        return SecondUNet(layout, s)
 
     def predict(self, y_t: Tensor, t: Tensor, x: Labels, label_mask: Tensor | int = 1) -> Tensor:
-        """Departure: stage I is given y_t, as the data holds no "majority version" of an image."""
-        tint, grain, adapters = self.res.values()
-        gamma = residual(self.m, x)  # where it is 0, stage II adds nothing
-        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
-        ends = x.extra * gamma.any(dim=1, keepdim=True)  # a zigzag's end points, if any
-        # The old x2 is m(x1), so the adapters could read x1 from it. It is hidden along with x1.
-        c = torch.cat([new, old * label_mask, ends], dim=1)
-        pairs = zip(adapters.children(), self.mjr.net.blocks(), strict=True)
-        blocks = [partial(adapter, block, c) for adapter, block in pairs]
-        y = clean_image(self.mjr.net(y_t, t, self.mjr.c(x) * label_mask, blocks), y_t, t, self.s)
-        # The tint is always given the old x2, since that is the colour which it has to take out.
-        # It changes each pixel alone, so it cannot draw the hidden x1's shape.
-        y = y + tint(y, old, new)
-        return y + grain(y, y_t, t, c)
+        """Departure: both U-Nets are given y_t, as the data holds no "majority version" of it."""
+        features: list[Tensor] = []
+
+        def noting(block: nn.Module, h: Tensor, e: Tensor) -> Tensor:
+            features.append(block(h, e))
+            return features[-1]
+
+        blocks = [partial(noting, block) for block in self.mjr.net.blocks()]
+        usual = self.mjr.net(y_t, t, self.mjr.c(x) * label_mask, blocks)
+        gamma = residual(self.m, x)  # guidance hides x1, and never γ
+        rare = self.res(y_t, t, torch.cat([gamma, x.extra], dim=1), features)
+        is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
+        return clean_image(torch.where(is_minority, rare, usual), y_t, t, self.s)
 
     def sample(self, x: Labels) -> Tensor:
         return reverse_process(self.predict, x, self.layout, self.s)
@@ -365,8 +317,22 @@ def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Ten
 # Sampling
 
 
+def kept_noise(t: Tensor, below: Tensor) -> Tensor:
+    """The share of level t's noise that is still there at a level below."""
+    (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
+    return (signal / noise) / (signal_b / noise_b)
+
+
+def ancestral_step(y_t: Tensor, y: Tensor, t: Tensor, below: Tensor) -> Tensor:
+    """Ho et al. (2020): a draw from q(y_below | y_t, y), for a guess at y."""
+    (signal, noise), (signal_b, noise_b) = signal_and_noise(t), signal_and_noise(below)
+    epsilon, kept = (y_t - signal * y) / noise, kept_noise(t, below)  # Eq. 7, solved for ε
+    epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)  # partly fresh
+    return signal_b * y + noise_b * epsilon  # Eq. 7, at the level below
+
+
 def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Settings) -> Tensor:
-    """Ho et al. (2020): from each level, draw a lower one, given y_t and the best guess at y."""
+    """From pure noise down to an image: guess at y, and draw the level below."""
 
     def at(level: int) -> Tensor:
         return torch.full((1,), level, device=x.x1.device)
@@ -384,18 +350,15 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
     y_t = torch.randn(len(x), layout.channels, layout.size, layout.size, device=x.x1.device)
     previous = None
     for t, below in pairwise(levels):
-        (signal, noise), (signal_b, noise_b) = signal_and_noise(at(t)), signal_and_noise(at(below))
-        kept = (signal / noise) / (signal_b / noise_b)  # the share of y_t's noise that stays
         y = guess = denoise(y_t, t)
+        # Departure: DPM-Solver++ (Lu et al., 2022) extends the line through the last two guesses to
+        # the middle of this step. A step's length is its change in log(signal / noise).
+        length = -kept_noise(at(t), at(below)).log()
         if s.extrapolate and previous:
-            # DPM-Solver++ (Lu et al., 2022): extrapolate the last two guesses to the middle of this
-            # step. A step's length is the change in log(signal / noise), which is -log(kept).
-            previous_guess, previous_kept = previous
-            y = guess + (guess - previous_guess) * kept.log() / previous_kept.log() / 2
-        previous = guess, kept
-        epsilon = (y_t - signal * y) / noise  # Eq. 7, solved for ε
-        epsilon = kept * epsilon + (1 - kept**2).sqrt() * torch.randn_like(y_t)  # partly fresh
-        y_t = signal_b * y + noise_b * epsilon  # Eq. 7, at the level below
+            previous_guess, previous_length = previous
+            y = guess + (guess - previous_guess) * length / previous_length / 2
+        previous = guess, length
+        y_t = ancestral_step(y_t, y, at(t), at(below))
     return denoise(y_t, levels[-1]).clamp(-1, 1)
 
 
@@ -403,13 +366,11 @@ def reverse_process(net: Callable[..., Tensor], x: Labels, layout: Layout, s: Se
 # Training
 
 Draw = Callable[[int], Split]  # it draws a random batch of the given size
+Losses = dict[str, Tensor]  # for the log
 
-FEW_IMAGES = 500  # with a smaller minority, the adapters' rate is lowered
 
-
-def adam(groups: list[dict], weight_decay: float = 0.0) -> AdamW:
-    """A group of weights may have an `lr_scale`, by which `descend` multiplies the rate."""
-    return AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+def adam(net: nn.Module) -> Adam:
+    return Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
 
 
 def schedule(i: int, steps: int, warm_up: int = 100) -> float:
@@ -418,55 +379,45 @@ def schedule(i: int, steps: int, warm_up: int = 100) -> float:
     return min(warming, 1.0, falling)
 
 
-def descend(optimiser: AdamW, loss: Tensor, lr: float) -> None:
-    for group in optimiser.param_groups:
-        group["lr"] = lr * group.get("lr_scale", 1)
+def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
+    optimiser.param_groups[0]["lr"] = lr
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
 
 
+def denoising_step(predict: Callable, s: Settings, optimiser: Adam, x: Split, lr: float) -> Losses:
+    """One step on Eq. 8."""
+    loss = denoising_loss(predict, x, s)
+    descend(optimiser, loss, lr)
+    return {"loss": loss}
+
+
 def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
     """Stage I: an ordinary conditional diffusion model. The baselines call this too."""
-    optimiser = adam([{"params": mjr.parameters()}])
-
-    @run.compiled  # on a GPU, this runs the step as one CUDA graph
-    def step(x: Split, lr: float) -> dict[str, Tensor]:
-        loss = denoising_loss(mjr.predict, x, s)
-        descend(optimiser, loss, lr)
-        return {"loss": loss}
-
+    optimiser = adam(mjr)
+    step = run.compiled(partial(denoising_step, mjr.predict, s, optimiser))  # a CUDA graph on a GPU
     for i in run.steps("I", steps, optimiser):  # like range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
 
 
 def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run) -> None:
-    """Stage II: the same loss, on the minority, through the adapters on the frozen backbone."""
-    # Ours: only the adapters could memorise an image, so only their rate falls on a small minority.
-    scales = {"adapters": min(1, len(minority) / FEW_IMAGES)}
-    groups = [
-        {"params": part.parameters(), "lr_scale": scales.get(name, 1)}
-        for name, part in model.res.named_children()
-    ]
-    optimiser = adam(groups, s.weight_decay)
-    # Ours: x2 lies in colour and grain more than in shape, so stage II trains at finer levels.
-    finer = replace(s, t_mean=-1.0, floor=min(s.floor, 0.01))
-
-    @run.compiled
-    def step(x: Split, lr: float) -> dict[str, Tensor]:
-        loss = denoising_loss(model.predict, x, finer)
-        descend(optimiser, loss, lr)
-        return {"loss": loss}
-
+    """Stage II: the same loss, on the minority, for the second U-Net beside the frozen one."""
+    optimiser = adam(model.res)
+    step = run.compiled(partial(denoising_step, model.predict, s, optimiser))
+    # Ours: at its full rate, the second U-Net would learn a small minority by heart.
+    lr_res = s.lr_res * (len(minority) / max(len(minority), s.few_images))
     for i in run.steps("II", s.steps2, optimiser):
-        run.log(step(minority.draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
+        if i == 0:  # and not when a stopped run goes on
+            model.res.start_from(model.mjr.net)
+        run.log(step(minority.draw(s.batch2), lr_res * schedule(i, s.steps2)))
 
 
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
     """Section 4.1: the whole method."""
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
-    minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
+    minority = images[~is_majority].to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)

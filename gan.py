@@ -20,7 +20,7 @@ from typing import Literal
 import data
 import metrics
 from data import Labels, Layout, Split
-from metrics import II, Count, Sampling, Share, Weight
+from metrics import II, Count, Sampling, Share
 
 import torch
 import torch.nn.functional as F
@@ -29,10 +29,6 @@ from torch.optim import Adam
 
 # ------------------------------------------------------------------------------------------------
 # Settings
-
-# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
-# or whose input is, takes effect that many times sooner.
-BOOST = 4
 
 
 @dataclass(frozen=True)
@@ -49,38 +45,40 @@ class Settings(metrics.RunSettings):
     batch1: int = 32
     lr_g: float = 2e-3
     lr_d: float = 1e-3
-    ema: Share = 0.99  # samples come from this moving average of a generator's weights
-    steps2: II[Count] = 1000
-    batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
-    lr_res: II[float] = 3e-3
-    lr_d_res: II[float] = 3e-3
-    relativistic: II[bool] = True  # a departure: D_res compares ŷ with a y of the same labels
-    r1: II[Weight] = 2.0  # a departure: the weight of the R1 penalty on D_res
+    ema: Share = 0.99  # samples come from this moving average of the backbone's weights
+    steps2: II[Count] = 2000
+    batch2: II[int] = 8
+    width_res: II[Literal[16, 32, 64]] = 32  # of G_res's first block; the second has half as many
+    groups: II[Literal[1, 8]] = 1  # of their norm. In small groups it would erase a digit's colour
+    gate_boost: II[float] = 4.0  # their gates learn this many times as fast as their other weights
+    for_photos: II[bool] = False  # the heads have skips, and a 3 × 3 last layer
+    lr_res: II[float] = 2e-3
+    lr_d_res: II[float] = 2e-3
+    few_images: II[Count] = 150  # a departure: with a smaller minority, D_res has an R1 penalty
     spread: Sampling[float] = 0.9  # a departure: truncation. It scales z, as rare z draw badly
-    m_error: II[Share] = 0.0  # Table 12's ablation: this share of γ is wrong in training
-    head_blocks: II[Literal[1, 2]] = 2  # Table 14's ablation: with 1, the heads see only patches
-    additive: II[bool] = True  # appendix F's ablation: G_res adds to the backbone's image
-    frozen_discriminator: II[bool] = True  # our ablation: without it, D_res never asks D_mjr
 
 
-DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, batch2=8, spread=0.7)
+DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, spread=0.7)
 PAPER = Settings(preset="paper", latent=144, width_g=128, width_d=64, lr_g=1e-3, lr_d=5e-4)
 PRESETS = {
-    "demo": replace(DEMO, samples=2000),
+    "demo": replace(DEMO, steps2=1500, batch2=16, lr_res=4e-3, lr_d_res=4e-3, samples=2000),
     "small": Settings(),
     "paper": replace(PAPER, steps1=6000, batch2=32, samples=25_000, features="inception"),
 }
 
 
 def preset(name: str, dataset: str) -> Settings:
-    """PRESETS is for Colored-MNIST. Where x2 is more than a colour, G_res needs a lower rate."""
+    """PRESETS is for Colored-MNIST. As in the paper, another set may have other heads."""
     if dataset == "cmnist":
         return PRESETS[name]
-    s = replace(PRESETS[name], two_colours=False, lr_res=1.5e-3)
+    s = replace(PRESETS[name], two_colours=False, groups=8)
+    s = replace(s, steps2=1500, batch2=16) if name == "small" else s
     if dataset == "mnistcorr":
         return replace(s, styles=32, spread=0.7)
-    return replace(s, r1=0.4, steps1=30_000 if name == "paper" else s.steps1)  # photos
+    s = replace(s, for_photos=True, gate_boost=10.0, steps1=30_000 if name == "paper" else s.steps1)
+    if dataset == "ccifar":
+        return replace(s, width_res=64, lr_res=1e-3, lr_d_res=1e-3)
+    return replace(s, lr_res=1.5e-3, lr_d_res=1.5e-3)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -91,6 +89,11 @@ Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input
 
 def one_hot(x: Tensor, n: int) -> Tensor:
     return F.one_hot(x, n).float()  # (B, n)
+
+
+def x1_of(layout: Layout, x: Labels) -> Tensor:
+    """Stage I's condition: x1 alone."""
+    return one_hot(x.x1, layout.n1)
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
@@ -110,6 +113,10 @@ def residual(m: Tensor, x: Labels) -> Tensor:
 
 # ------------------------------------------------------------------------------------------------
 # Stage I networks: "DCGAN-like" in appendix D, and ours in their details
+
+# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
+# or whose input is, takes effect that many times sooner.
+BOOST = 4
 
 
 def doublings(size: int) -> int:
@@ -193,125 +200,56 @@ class Backbone(GAN):
 
 
 # ------------------------------------------------------------------------------------------------
-# Stage II networks. Departure: in Tables 7 to 10, γ is a few more channels of the input. Here it
-# scales the channels, so that all pairs share what each x2 teaches.
+# Stage II networks (appendix D)
 
 
-def within_range(y: Tensor) -> Tensor:
-    """Ours: a leaky clamp to [-1, 1]. A hard one would leave a pixel outside with no gradient."""
-    return torch.lerp(y.clamp(-1, 1), y, 0.2)  # the slope outside, as in a leaky ReLU
+class GatedBlock(nn.Module):
+    """Convolution, group norm and a (leaky) ReLU, as in Table 7. Photos have Table 10's skip too.
 
-
-def film(x2: Tensor, W: Tensor) -> Tensor:
-    """FiLM with no shift (Perez et al., 2018): a one-hot x2 picks a gain for each channel."""
-    return 1 + BOOST * (x2 @ W)[:, :, None, None]  # (B, channels, 1, 1), and 1 at first
-
-
-class Trunk(nn.Module):
-    """The features that a head works from: those of each 3 × 3 patch, and then their context.
-
-    It works on y + 1, in which black is 0, and has no biases. That keeps a black background black.
+    Departure: the tables give γ as more input channels. Here x1 and γ gate the channels instead.
+    That turns one colour into another with one product, and all pairs share what an x2 teaches.
     """
 
-    def __init__(self, layout: Layout, s: Settings, width: int) -> None:
+    def __init__(self, c_in: int, c_out: int, n_c: int, s: Settings) -> None:
         super().__init__()
-        self.has_context = s.head_blocks == 2
-        channels, side = layout.channels, layout.size // 4  # the context's map is a quarter as wide
-        self.local = nn.Conv2d(channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
-        self.down = nn.Conv2d(width, width, kernel_size=4, stride=4, bias=False)
-        self.position = nn.Parameter(torch.zeros(width, side, side))
-        self.context = nn.Conv2d(width, width, 3, 1, 1, bias=False)
-        self.mix = nn.Conv2d(width, width, 1, bias=False)
+        self.conv, self.norm = nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(s.groups, c_out)
+        self.W, self.boost = nn.Parameter(torch.zeros(n_c, c_out)), s.gate_boost
+        self.skip = nn.Conv2d(c_in, c_out, 1) if s.for_photos else None
 
-    def patches(self, y: Tensor, gain: Tensor | int = 1) -> Tensor:
-        return F.leaky_relu(self.local(y + 1) * gain, 0.2)  # (B, width, H, W)
-
-    def add_context(self, h: Tensor) -> Tensor:
-        """A patch cannot tell hair from a dark wall, so it is told what lies around it."""
-        if self.has_context:
-            coarse = F.leaky_relu(self.down(h) + BOOST * self.position, 0.2)  # (B, width, H/4, W/4)
-            h = h + F.interpolate(self.context(coarse), scale_factor=4, mode="bilinear")
-        return F.leaky_relu(self.mix(h), 0.2)  # (B, width, H, W)
+    def forward(self, h: Tensor, c: Tensor) -> Tensor:
+        gate = 1 + self.boost * (c @ self.W)[:, :, None, None]  # (B, c_out, 1, 1), and 1 at first
+        out = F.leaky_relu(self.norm(self.conv(h)) * gate, 0.2)
+        return out if self.skip is None else out + self.skip(h)
 
 
-class ResidualGenerator(nn.Module):
-    """G_res: a small network that replaces an image's x2. It starts as the identity.
+class Head(nn.Module):
+    """An image in, and an image out. It is G_res, and with its widths reversed it is D_res."""
 
-    ŷ = y_mjr · gain(old x2) + change(y_mjr, old x2, new x2) + zigzag + noise(new x2)
-    """
-
-    def __init__(self, layout: Layout, s: Settings, width: int = 24) -> None:
+    def __init__(self, layout: Layout, s: Settings, widths: list[int]) -> None:
         super().__init__()
-        self.layout, self.additive, self.trunk = layout, s.additive, Trunk(layout, s, width)
-        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.image_film = nn.Parameter(torch.zeros(layout.n2, layout.channels))
-        self.noise_scales = nn.Parameter(torch.zeros(layout.n2, 2))
-        self.zigzag = nn.Parameter(torch.zeros(layout.lanes, layout.channels, layout.size))
-        self.to_pixels = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.to_pixels.weight)
+        self.layout, n_c = layout, layout.n1 + layout.n2
+        self.ground = 0 if s.for_photos else -1  # the usual pixel: grey in photos, black in digits
+        self.blocks = nn.ModuleList()
+        for c_in, c_out in pairwise([layout.channels + layout.n_band, *widths]):
+            self.blocks.append(GatedBlock(c_in, c_out, n_c, s))
+        self.side = 3 if s.for_photos else 1  # of the last kernel
+        self.last = nn.Conv2d(widths[-1], layout.channels, self.side, padding=self.side // 2)
+        self.last.weight.detach().mul_(0.1)  # ours: a frozen network's gradient is erratic on noise
 
+    def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
+        # γ's -1 lies at the usual x2, which tells nothing that x1 does not.
+        c = torch.cat([one_hot(x.x1, self.layout.n1), gamma.relu()], dim=1)  # (B, n1 + n2)
+        # Appendix D's mask says where a zigzag is to go. Other sets have no such planes.
+        h = torch.cat([y - self.ground, *self.layout.band(x)], dim=1)
+        for block in self.blocks:
+            h = block(h, c)  # (B, width, H, W)
+        return self.last(h) / self.side  # ours: or a step of Adam would move a wide one too far
+
+
+class ResidualGenerator(Head):
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
-        h = self.trunk.patches(y_mjr, film(old, self.old_film))  # (B, width, H, W)
-        h = self.trunk.add_context(h)
-        change = self.to_pixels(h * film(new, self.new_film))  # (B, C, H, W)
-        kept = (y_mjr + 1) * film(old, self.image_film) if self.additive else 0
-        return within_range(kept + change + self.draw_zigzag(x) + self.draw_noise(y_mjr, new) - 1)
-
-    def draw_zigzag(self, x: Labels) -> Tensor:
-        """Learnt pixels along the line between a zigzag's end points. They are 0 on other sets."""
-        lanes = self.layout.line(x)  # (B, lanes, H, W): strips that run parallel to the line
-        return torch.einsum("blhw,lcw->bchw", lanes, BOOST * self.zigzag)  # (B, C, H, W)
-
-    def draw_noise(self, y_mjr: Tensor, new: Tensor) -> Tensor:
-        """Departure: a function of y_mjr cannot make fresh noise, so each x2 learns its amount."""
-        gaussian, impulse = (new @ self.noise_scales).T[:, :, None, None, None]  # each (B, 1, 1, 1)
-        n = torch.randn_like(y_mjr)
-        return gaussian * n + impulse * n**3 / 2  # n³ is small at most pixels, and large at a few
-
-
-class Projection(nn.Linear):
-    """A projection discriminator's last layer: an unconditional score, plus that of the new x2."""
-
-    def logit(self, h: Tensor, gamma: Tensor) -> Tensor:
-        pooled = 10 * h.mean((2, 3))  # averages over an image differ little, so they are magnified
-        scores = self(pooled)  # (B, 1 + n2)
-        return scores[:, 0] + (scores[:, 1:] * gamma.relu()).sum(1)  # (B,)
-
-
-class ResidualDiscriminator(nn.Module):
-    """D_res. As in Eq. 5, it turns a minority image into one that the frozen D_mjr can judge.
-
-        logit of the image   = weight · D_mjr(y + change(y, γ)) + D_res's own score
-        logit of its patches = a patch discriminator's score
-
-    Departure: Eq. 5 has D_mjr alone. But its scores are erratic on images unlike the majority, so
-    their weight is learnt from zero, and D_res adds scores of its own.
-    """
-
-    def __init__(self, layout: Layout, s: Settings, width: int = 32) -> None:
-        super().__init__()
-        self.trunk = Trunk(layout, s, width)
-        self.gamma_film = nn.Linear(layout.n2, width, bias=False)
-        self.to_pixels = nn.Conv2d(width, layout.channels, 1, bias=False)
-        nn.init.zeros_(self.to_pixels.weight)
-        self.frozen_weight = nn.Parameter(torch.zeros(()))
-        self.image_score = Projection(width, 1 + layout.n2)
-        self.patch_score = Projection(width, 1 + layout.n2)
-        # The trunk has no biases, so it confuses a dim stroke with a thin one. This layer has one.
-        self.patch_layer = nn.Conv2d(width, width, 1)
-
-    def forward(self, y: Tensor, gamma: Tensor, x: Labels, D_mjr: Callable) -> Tensor:
-        patches = self.trunk.patches(y)  # (B, width, H, W)
-        h = self.trunk.add_context(patches)
-        change = self.to_pixels(h * self.gamma_film(gamma)[:, :, None, None])  # (B, C, H, W)
-        y_mjr = within_range(y + change)  # the image's "majority version"
-        weight = 0.3 * self.frozen_weight  # D_mjr's logits are large, so the weight grows slowly
-        of_image = weight * D_mjr(y_mjr) + self.image_score.logit(h, gamma)  # (B,)
-        # A score of whole images can memorise a small minority. One of 3 × 3 patches cannot.
-        of_patches = self.patch_score.logit(F.leaky_relu(self.patch_layer(patches), 0.2), gamma)
-        return torch.stack([of_image, of_patches], dim=1)  # (B, 2) logits of "real"
+        """Eq. 6. It reads the backbone's finished image, and ends in the backbone's activation."""
+        return super().forward(y_mjr, gamma, x).tanh()
 
 
 class ProReGen(nn.Module):
@@ -323,8 +261,15 @@ class ProReGen(nn.Module):
         super().__init__()
         self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
-        self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        self.res = GAN(ResidualGenerator(layout, s), ResidualDiscriminator(layout, s))
+        self.mjr = Backbone(layout, s, partial(x1_of, layout), layout.n1)
+        self.res = self.heads(layout, s)
+
+    def heads(self, layout: Layout, s: Settings) -> GAN:
+        widths = [s.width_res, s.width_res // 2]
+        return GAN(ResidualGenerator(layout, s, widths), Head(layout, s, widths[::-1]))
+
+    def gamma(self, x: Labels) -> Tensor:
+        return residual(self.m, x)
 
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
@@ -352,24 +297,18 @@ def r1_penalty(real: Tensor, y: Tensor) -> Tensor:
     return gradient.square().sum() / (2 * len(y))
 
 
-def misread(x: Labels, share: float, n1: int) -> Labels:
-    """Table 12's error in m: a share of the batch has its x1 moved to another value."""
-    is_wrong = torch.arange(len(x), device=x.x1.device) < round(share * len(x))
-    return replace(x, x1=(x.x1 + is_wrong * torch.randint_like(x.x1, 1, n1)) % n1)
-
-
 # ------------------------------------------------------------------------------------------------
 # Training
 
 Draw = Callable[[int], Split]  # it draws a random batch of the given size
 Losses = dict[str, Tensor]  # for the log
 
+R1_WEIGHT = 1.0
 R1_EVERY = 4  # lazy R1 (Karras et al., 2020): once in so many steps, at that many times the weight
-FEW_IMAGES = 200  # with a smaller minority, G_res's rate is lowered
 
 
-def adam(net: nn.Module) -> Adam:
-    return Adam(net.parameters(), betas=(0.0, 0.99), fused=True)
+def adam(net: nn.Module, momentum: float = 0.0) -> Adam:
+    return Adam(net.parameters(), betas=(momentum, 0.99), fused=True)
 
 
 def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
@@ -405,51 +344,55 @@ def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metr
         run.log(step(draw(s.batch1), falling(i, steps)))
 
 
-def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> None:
+def heads_step(
+    model: ProReGen,
+    G_mjr: nn.Module,
+    opt_g: Adam,
+    opt_d: Adam,
+    x: Split,
+    decay: float,
+    ema: float,
+    with_r1: bool = False,
+) -> Losses:
+    """One step of D_res, and then one of G_res."""
+    mjr, G_res, D_res = model.mjr, model.res.G, model.res.D
+    gamma, x1 = model.gamma(x), mjr.c(x)  # Eq. 2
+
+    def D(y: Tensor) -> Tensor:  # Eq. 5: the frozen discriminator gives the only verdict
+        return mjr.D(D_res(y, gamma, x), x1)
+
+    y = data.to_float(x.images).requires_grad_(with_r1)
+    y_hat = G_res(G_mjr(mjr.z(x), x1), gamma, x)  # Eq. 6
+    real = D(y)
+    loss_d = discriminator_loss(real, D(y_hat.detach()))
+    penalty = R1_EVERY * R1_WEIGHT * r1_penalty(real, y) if with_r1 else 0
+    descend(opt_d, loss_d + penalty, model.s.lr_d_res * decay)
+    loss_g = generator_loss(D(y_hat))
+    descend(opt_g, loss_g, model.s.lr_res * decay)
+    model.res.update_average(ema)
+    return {"loss_g": loss_g, "loss_d": loss_d}
+
+
+def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run) -> None:
     """Stage II: the same game, on the minority, between the heads around the frozen backbone."""
-    mjr, res = model.mjr, model.res
-    opt_g, opt_d = adam(res.G), adam(res.D)
-
-    @run.compiled
-    def step(x: Split, decay: float, with_r1: bool) -> Losses:
-        gamma = residual(model.m, misread(x, s.m_error, model.layout.n1))
-
-        def D_mjr(y_mjr: Tensor) -> Tensor | int:
-            return mjr.D(y_mjr, mjr.c(x)) if s.frozen_discriminator else 0
-
-        def D(y: Tensor) -> Tensor:  # Eq. 5
-            return res.D(y, gamma, x, D_mjr)
-
-        y = data.to_float(x.images).requires_grad_(with_r1)
-        y_hat = res.G(mjr.sample(x), gamma, x)  # Eq. 6. Departure: on G_mjr's finished image
-        real, fake = D(y), D(y_hat.detach())
-        # Departure: a relativistic loss (Jolicoeur-Martineau, 2018). A real and a fake image have
-        # the same labels, so in the difference of their logits, D_mjr's offset for x1 cancels.
-        w = int(s.relativistic)
-        loss_d = discriminator_loss(real - w * fake, fake - w * real)
-        penalty = R1_EVERY * s.r1 * r1_penalty(real, y) if with_r1 else 0
-        descend(opt_d, loss_d + penalty, s.lr_d_res * decay)
-        loss_g = generator_loss(D(y_hat) - w * real.detach())
-        descend(opt_g, loss_g, s.lr_res * decay)
-        res.update_average(s.ema)
-        return {"loss_g": loss_g, "loss_d": loss_d}
-
+    opt_g, opt_d = adam(model.res.G, momentum=0.5), adam(model.res.D, momentum=0.5)
+    step = run.compiled(partial(heads_step, model, model.mjr.G_ema, opt_g, opt_d))
     for i in run.steps("II", s.steps2, opt_g, opt_d):
-        with_r1 = s.r1 > 0 and i % R1_EVERY == 0
-        run.log(step(draw(s.batch2), falling(i, s.steps2), with_r1))
+        ema = i / (i + 3)  # ours: G_res oscillates, so it is averaged over the whole stage
+        # Departure: without R1, D_res would learn a very small minority by heart.
+        with_r1 = len(minority) < s.few_images and i % R1_EVERY == 0
+        run.log(step(minority.draw(s.batch2), falling(i, s.steps2), ema, with_r1))
 
 
 def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
     """Section 4.1: the whole method."""
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
-    minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
+    minority = images[~is_majority].to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)  # eval freezes batch norm's statistics too
-    # Ours: at its full rate, G_res would overfit the shapes of a very small minority.
-    lr_res = s.lr_res * min(1, len(minority) / FEW_IMAGES) ** 0.5
-    train_heads(model, minority.draw, replace(s, lr_res=lr_res), run)
+    train_heads(model, minority, s, run)
 
 
 SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores

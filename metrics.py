@@ -26,7 +26,7 @@ from data import Dataset, Labels, Layout, Split
 from support import code_hash, devices, files, flags, runs, show
 from support.capture import captured
 from support.devices import half_precision as half_precision  # "as" marks what the scripts use
-from support.errors import InputError, from_beyond, own_command
+from support.errors import InputError, as_typed, from_beyond, own_command
 from support.errors import exit_on_error as exit_on_error
 from support.flags import Count as Count
 from support.flags import Real as Real
@@ -415,6 +415,7 @@ def draw_grid(sampler: Sampler, dataset: Dataset, seed: int, device: torch.devic
 # A run: recorded as it trains, and then scored
 
 PICTURE_SHARE = 0.02  # of the training time, at most, goes into refreshing grid.png
+FEW_IMAGES = 150  # with a smaller minority, a run names ProReGen+
 PART = 2500  # samples, after which they are saved, so that a stopped run need not draw them again
 
 
@@ -573,7 +574,21 @@ class Script:
     def main(self, argv: list[str] | None = None) -> Path:
         about = inspect.getdoc(inspect.getmodule(self.train)) or ""
         parser = flags.parser_for(about, self.options, type(self.preset("small", "cmnist")))
-        return self.execute(vars(parser.parse_args(argv)), sys.argv[1:] if argv is None else argv)
+        words = sys.argv[1:] if argv is None else argv
+        if self.successor(vars(parser.parse_known_args(words)[0])):  # which has flags of its own
+            return from_beyond("plus", "a run of ProReGen+").main(words)
+        return self.execute(vars(parser.parse_args(words)), words)
+
+    def successor(self, values: flags.Values) -> "Script | None":
+        """Before format 5 the scripts held ProReGen+, so they hand a run of that on to it."""
+        usual, named = self.preset("small", "cmnist"), values.get("sample") or values.get("out")
+        run = runs.located(Path(named).expanduser()) if named else None
+        if usual.method != "proregen" or not run or not runs.has_run(run):
+            return None
+        stored = runs.load_checkpoint(run)["settings"]
+        if (stored["method"], stored["model"]) != ("plus", usual.model):
+            return None
+        return from_beyond("plus", "a run of ProReGen+").script("plus", usual.model)
 
     def code(self) -> str:
         return code_hash.of_files(self.train, *self.uses, data)
@@ -600,6 +615,8 @@ class Script:
 
     def execute(self, values: flags.Values, words: list[str]) -> Path:
         """Train, resume or sample. `words` are the flags as they were typed, for the record."""
+        if successor := self.successor(values):
+            return successor.execute(values, words)
         command = self.read(values)
         s, options, state, folder = command.settings, command.options, command.start, command.folder
         if options.where:
@@ -619,6 +636,10 @@ class Script:
             print(text, flush=True)
         if dataset.layout.is_majority(dataset.train).all():
             raise InputError(f"{s.dataset} has no minority image to learn from. Add some.")
+        is_paper = s.method in ("proregen", "published") and s.model != "edit"
+        if is_paper and (n := int((~dataset.layout.is_majority(dataset.train)).sum())) < FEW_IMAGES:
+            plus = as_typed("beyond.plus", "--model", s.model)
+            print(f"note: the minority has only {n} images. ProReGen+ needs fewer: {plus}")
         model = self.model(dataset.layout, s, state, device)
         run = Run(command, dataset, model, runs.typed(self.train, asdict(s), words))
         if not (runs.has_run(folder) and runs.is_finished(folder, run.state, scoring_code())):

@@ -20,7 +20,7 @@ python=${OWN_PYTHON:-$python}
 export MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1000000000
 
 five="0.95 0.98 0.99 0.995 balanced"
-usual="ours published naive reweight"
+usual="ours plus published naive reweight"
 
 the_papers() {
   #   dataset   family strengths                what runs at each
@@ -64,10 +64,12 @@ commands() {
   [[ "$dataset $family" != "celeba ddpm" ]] || flags+=" --guidance 1"
   local python=$quoted_python
   local ours="$python $family.py $flags" baseline="$python baselines.py --method"
+  local plus="$python -m beyond.plus --model $family $flags"
   local published="$python -m beyond.published --model $family $flags"
   local on_ours="--stage1 \"\$($ours --where)\"" of_ours="2 run=\$($ours --where); test -f \$run"
   case $name in
     ours) echo "1 $ours" ;;
+    plus) echo "2 $plus $on_ours" ;;
     published) echo "2 $published $on_ours$(then_on_inception "$published $on_ours")" ;;
     naive | reweight) echo "1 $baseline $name --model $family $flags" ;;
     softer) echo "1 $baseline reweight --model $family $flags --evenness 0.5" ;;
@@ -80,7 +82,7 @@ commands() {
       [[ $preset == paper ]] || echo "2 $(on_inception "$published --single-stage")" ;;
     heads)
       for flag in "--m-error 0.5" "--m-error 0.8" "--head-blocks 1" --no-additive; do
-        echo "2 $ours $flag $on_ours"
+        echo "2 $plus $flag $on_ours"
         echo "2 $published $flag $on_ours$(then_on_inception "$published $flag $on_ours")"
       done ;;
     swap)
@@ -88,16 +90,16 @@ commands() {
       echo "2 $published --swap --stage1 \"\$($ours --swap --where)\"" ;;
     departures) # each of those that a flag takes out
       case $family in
-        vae) echo "2 $ours --spread 1 $on_ours" ;;
-        gan) for flag in "--r1 0" --no-relativistic "--spread 1"; do echo "2 $ours $flag $on_ours"; done ;;
+        vae) echo "2 $plus --spread 1 $on_ours" ;;
+        gan) for flag in "--r1 0" --no-relativistic "--spread 1"; do echo "2 $plus $flag $on_ours"; done ;;
         ddpm)
           for flag in --no-inject --no-extrapolate "--guidance 1"; do
-            echo "2 $ours $flag $on_ours"
+            echo "2 $plus $flag $on_ours"
           done
-          for flag in "--predict epsilon" --no-favour-middle; do echo "1 $ours $flag"; done ;;
+          for flag in "--predict epsilon" --no-favour-middle; do echo "1 $plus $flag"; done ;;
       esac ;;
-    frozen) echo "2 $ours --no-frozen-discriminator $on_ours" ;;
-    uneven) echo "2 $ours --per-pair 0 $on_ours" ;;
+    frozen) echo "2 $plus --no-frozen-discriminator $on_ours" ;;
+    uneven) echo "2 $plus --per-pair 0 $on_ours" ;;
     shorter) # the departures again, on a stage I that takes a sixth of the time
       echo "1 $ours --steps1 4000"
       commands departures "${@:2}" " --steps1 4000" ;;

@@ -12,7 +12,9 @@ learns two small heads, conditioned on γ = x2 - m(x1), from the minority.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from typing import Literal
 
 import data
 import metrics
@@ -26,10 +28,6 @@ from torch.optim import Adam
 
 # ------------------------------------------------------------------------------------------------
 # Settings
-
-# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
-# or whose input is, takes effect that many times sooner.
-BOOST = 4
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,12 @@ class Settings(metrics.RunSettings):
     lr: float = 2e-3
     steps2: II[Count] = 1500
     batch2: II[int] = 16
-    per_pair: II[Count] = 500  # a departure: the most images of one rare pair, to balance them
+    width_res: II[Literal[16, 32, 64]] = 32  # of G_res's first block; the second has half as many
+    groups: II[Literal[1, 8]] = 1  # of their norm. In small groups it would erase a digit's colour
+    gate_boost: II[float] = 4.0  # their gates learn this many times as fast as their other weights
+    for_photos: II[bool] = False  # the heads have skips, and a 3 × 3 last layer
     lr_res: II[float] = 3e-3  # both heads
     spread: Sampling[float] = 0.9  # a departure: truncation. It scales z, as rare z draw badly
-    additive: II[bool] = True  # appendix F's ablation: a head adds to the image that it is given
 
 
 PAPER = Settings(preset="paper", width=128, hidden=600, lr=5e-4, batch2=32)  # Tables 11 and 13
@@ -62,7 +62,10 @@ PRESETS = {
 
 
 def preset(name: str, dataset: str) -> Settings:
-    return replace(PRESETS[name], two_colours=dataset == "cmnist")
+    """PRESETS is for Colored-MNIST. As in the paper, another set may have other heads."""
+    if dataset == "cmnist":
+        return PRESETS[name]
+    return replace(PRESETS[name], two_colours=False, groups=8, for_photos=dataset != "mnistcorr")
 
 
 # ------------------------------------------------------------------------------------------------
@@ -73,6 +76,11 @@ Condition = Callable[[Labels], Tensor]  # it turns labels into a network's input
 
 def one_hot(x: Tensor, n: int) -> Tensor:
     return F.one_hot(x, n).float()  # (B, n)
+
+
+def x1_of(layout: Layout, x: Labels) -> Tensor:
+    """Stage I's condition: x1 alone."""
+    return one_hot(x.x1, layout.n1)
 
 
 def fit_m(majority: Labels, layout: Layout) -> Tensor:
@@ -92,6 +100,10 @@ def residual(m: Tensor, x: Labels) -> Tensor:
 
 # ------------------------------------------------------------------------------------------------
 # Stage I networks: "a stack of convolutions" in appendix D, and ours in their details
+
+# Adam moves every weight at about the same pace. So a weight that is multiplied by this factor,
+# or whose input is, takes effect that many times sooner.
+BOOST = 4
 
 
 def doublings(size: int) -> int:
@@ -163,8 +175,50 @@ class Backbone(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
-# Stage II networks. Departure: in Tables 7 to 10, γ is a few more channels of the input. Here it
-# scales the channels, so that all pairs share what each x2 teaches.
+# Stage II networks (appendix D)
+
+
+class GatedBlock(nn.Module):
+    """Convolution, group norm and a (leaky) ReLU, as in Table 7. Photos have Table 10's skip too.
+
+    Departure: the tables give γ as more input channels. Here x1 and γ gate the channels instead.
+    That turns one colour into another with one product, and all pairs share what an x2 teaches.
+    """
+
+    def __init__(self, c_in: int, c_out: int, n_c: int, s: Settings) -> None:
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(s.groups, c_out)
+        self.W, self.boost = nn.Parameter(torch.zeros(n_c, c_out)), s.gate_boost
+        self.skip = nn.Conv2d(c_in, c_out, 1) if s.for_photos else None
+
+    def forward(self, h: Tensor, c: Tensor) -> Tensor:
+        gate = 1 + self.boost * (c @ self.W)[:, :, None, None]  # (B, c_out, 1, 1), and 1 at first
+        out = F.leaky_relu(self.norm(self.conv(h)) * gate, 0.2)
+        return out if self.skip is None else out + self.skip(h)
+
+
+class Head(nn.Module):
+    """An image in, and an image out. It is G_res, and with its widths reversed it is E_res."""
+
+    def __init__(self, layout: Layout, s: Settings, widths: list[int]) -> None:
+        super().__init__()
+        self.layout, n_c = layout, layout.n1 + layout.n2
+        self.ground = 0 if s.for_photos else -1  # the usual pixel: grey in photos, black in digits
+        self.blocks = nn.ModuleList()
+        for c_in, c_out in pairwise([layout.channels + layout.n_band, *widths]):
+            self.blocks.append(GatedBlock(c_in, c_out, n_c, s))
+        self.side = 3 if s.for_photos else 1  # of the last kernel
+        self.last = nn.Conv2d(widths[-1], layout.channels, self.side, padding=self.side // 2)
+        self.last.weight.detach().mul_(0.1)  # ours: a frozen network's gradient is erratic on noise
+
+    def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
+        # γ's -1 lies at the usual x2, which tells nothing that x1 does not.
+        c = torch.cat([one_hot(x.x1, self.layout.n1), gamma.relu()], dim=1)  # (B, n1 + n2)
+        # Appendix D's mask says where a zigzag is to go. Other sets have no such planes.
+        h = torch.cat([y - self.ground, *self.layout.band(x)], dim=1)
+        for block in self.blocks:
+            h = block(h, c)  # (B, width, H, W)
+        return self.last(h) / self.side  # ours: or a step of Adam would move a wide one too far
 
 
 def within_range(y: Tensor) -> Tensor:
@@ -172,53 +226,10 @@ def within_range(y: Tensor) -> Tensor:
     return torch.lerp(y.clamp(-1, 1), y, 0.2)  # the slope outside, as in a leaky ReLU
 
 
-def film(x2: Tensor, W: Tensor) -> Tensor:
-    """FiLM with no shift (Perez et al., 2018): a one-hot x2 picks a gain for each channel."""
-    return 1 + BOOST * (x2 @ W)[:, :, None, None]  # (B, channels, 1, 1), and 1 at first
-
-
-class Head(nn.Module):
-    """G_res and E_res: a small network that replaces an image's x2. It starts as the identity.
-
-        out = y · gain(old x2) + change(y, old x2, new x2) + zigzag
-
-    It works on y + 1, in which black is 0, and has no biases. That keeps a black background black.
-    """
-
-    def __init__(self, layout: Layout, s: Settings, width: int = 24) -> None:
-        super().__init__()
-        self.layout, self.additive = layout, s.additive
-        channels, side = layout.channels, layout.size // 4  # the context's map is a quarter as wide
-        self.old_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.new_film = nn.Parameter(torch.zeros(layout.n2, width))
-        self.image_film = nn.Parameter(torch.zeros(layout.n2, channels))
-        self.zigzag = nn.Parameter(torch.zeros(layout.lanes, channels, layout.size))
-        self.local = nn.Conv2d(channels, width, 3, 1, 1, bias=False, padding_mode="replicate")
-        self.down = nn.Conv2d(width, width, kernel_size=4, stride=4, bias=False)
-        self.position = nn.Parameter(torch.zeros(width, side, side))
-        self.context = nn.Conv2d(width, width, 3, 1, 1, bias=False)
-        self.mix = nn.Conv2d(width, width, 1, bias=False)
-        self.to_pixels = nn.Conv2d(width, channels, 1, bias=False)
-        nn.init.zeros_(self.to_pixels.weight)
-
-    def forward(self, y: Tensor, gamma: Tensor, x: Labels) -> Tensor:
-        old, new = (-gamma).relu(), gamma.relu()  # γ = new - old, and both are one-hot: (B, n2)
-        h = F.leaky_relu(self.local(y + 1) * film(old, self.old_film), 0.2)  # (B, width, H, W)
-        h = self.add_context(h)
-        change = self.to_pixels(h * film(new, self.new_film))  # (B, C, H, W)
-        kept = (y + 1) * film(old, self.image_film) if self.additive else 0
-        return within_range(kept + change + self.draw_zigzag(x) - 1)
-
-    def add_context(self, h: Tensor) -> Tensor:
-        """A 3 × 3 patch cannot tell hair from a dark wall, so it is told what lies around it."""
-        coarse = F.leaky_relu(self.down(h) + BOOST * self.position, 0.2)  # (B, width, H/4, W/4)
-        around = F.interpolate(self.context(coarse), scale_factor=4, mode="bilinear")
-        return F.leaky_relu(self.mix(h + around), 0.2)  # (B, width, H, W)
-
-    def draw_zigzag(self, x: Labels) -> Tensor:
-        """Learnt pixels along the line between a zigzag's end points. They are 0 on other sets."""
-        lanes = self.layout.line(x)  # (B, lanes, H, W): strips that run parallel to the line
-        return torch.einsum("blhw,lcw->bchw", lanes, BOOST * self.zigzag)  # (B, C, H, W)
+class ResidualGenerator(Head):
+    def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
+        """It reads the backbone's finished image, and adds to it, as in appendix F."""
+        return within_range(y_mjr + super().forward(y_mjr, gamma, x))
 
 
 class ProReGen(nn.Module):
@@ -228,18 +239,23 @@ class ProReGen(nn.Module):
 
     def __init__(self, layout: Layout, s: Settings) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.s = layout, s
         self.register_buffer("m", torch.zeros(layout.n1, layout.n2))
-        self.mjr = Backbone(layout, s, lambda x: one_hot(x.x1, layout.n1), layout.n1)
-        self.res = nn.ModuleDict({"G": Head(layout, s), "E": Head(layout, s)})
+        self.mjr = Backbone(layout, s, partial(x1_of, layout), layout.n1)
+        self.res = self.heads(layout, s)
+
+    def heads(self, layout: Layout, s: Settings) -> nn.ModuleDict:
+        widths = [s.width_res, s.width_res // 2]
+        G_res, E_res = ResidualGenerator(layout, s, widths), Head(layout, s, widths[::-1])
+        return nn.ModuleDict({"G": G_res, "E": E_res})
 
     def decode(self, z: Tensor, x: Labels) -> Tensor:
-        """Eq. 4. Departure: G_res takes the backbone's finished image, not its last logits."""
+        """Eq. 4: G_res applies γ to what the frozen G_mjr draws."""
         return self.res["G"](self.mjr.decode(z, x), residual(self.m, x), x)
 
     def encode(self, y: Tensor, x: Labels) -> Tensor:
         """Eq. 4: E_res undoes γ, which makes an image that the frozen E_mjr can encode."""
-        return self.mjr.encode(self.res["E"](y, -residual(self.m, x), x), x)
+        return self.mjr.encode(self.res["E"](y, residual(self.m, x), x), x)
 
     def sample(self, x: Labels) -> Tensor:
         y_mjr, gamma = self.mjr.sample(x), residual(self.m, x)
@@ -256,24 +272,31 @@ def kl_divergence(mu: Tensor, log_var: Tensor) -> Tensor:
     return (mu.square() + log_var.exp() - 1 - log_var).sum(1) / 2
 
 
-def elbo_terms(model: Backbone | ProReGen, x: Split, s: Settings) -> tuple[Tensor, Tensor]:
-    """Eq. 3's reconstruction error and KL term. The paper prints "max", but both are minimised."""
+def reconstruct(model: Backbone | ProReGen, x: Split) -> tuple[Tensor, Tensor]:
+    """Each image less its reconstruction, (B, C H W), and the mean KL term of its posterior."""
     y = data.to_float(x.images)
     mu, log_var = model.encode(y, x).chunk(2, dim=1)
     z = mu + (log_var / 2).exp() * torch.randn_like(mu)  # the reparameterisation trick
-    difference = (y - model.decode(z, x)).flatten(1)  # (B, C H W)
+    return (y - model.decode(z, x)).flatten(1), kl_divergence(mu, log_var).mean()
+
+
+def elbo_terms(model: Backbone | ProReGen, x: Split, s: Settings) -> tuple[Tensor, Tensor]:
+    """Eq. 3's reconstruction error and KL term. The paper prints "max", but both are minimised."""
+    difference, kl = reconstruct(model, x)
     # Departure: the absolute error keeps a plain figure's strokes sharp. It would erase a thin mark
     # whose position varies, so other images have the root of Eq. 3's squared error.
     error = difference.abs().sum(1) if s.two_colours else difference.norm(dim=1)  # (B,)
     # Departure: in logarithms, dim images count as much as bright ones (Rybkin et al., 2021).
     log_error = (error + 0.02).log()  # the 0.02 keeps it finite for a perfect reconstruction
-    return log_error.mean(), kl_divergence(mu, log_var).mean()
+    return log_error.mean(), kl
 
 
 # ------------------------------------------------------------------------------------------------
 # Training
 
 Draw = Callable[[int], Split]  # it draws a random batch of the given size
+Terms = Callable[[Split], tuple[Tensor, Tensor]]  # a batch's reconstruction error and KL term
+Losses = dict[str, Tensor]  # for the log
 
 
 def adam(net: nn.Module) -> Adam:
@@ -293,30 +316,25 @@ def descend(optimiser: Adam, loss: Tensor, lr: float) -> None:
     optimiser.step()
 
 
+def elbo_step(terms: Terms, beta: float, optimiser: Adam, x: Split, lr: float) -> Losses:
+    """One step on Eq. 3."""
+    error, kl = terms(x)
+    descend(optimiser, error + beta * kl, lr)
+    return {"error": error, "kl": kl}
+
+
 def train_backbone(mjr: Backbone, draw: Draw, steps: int, s: Settings, run: metrics.Run) -> None:
     """Stage I: an ordinary conditional VAE. The baselines call this too."""
-    optimiser = adam(mjr)
-
-    @run.compiled  # on a GPU, this runs the step as one CUDA graph
-    def step(x: Split, lr: float) -> dict[str, Tensor]:
-        error, kl = elbo_terms(mjr, x, s)
-        descend(optimiser, error + s.beta * kl, lr)
-        return {"error": error, "kl": kl}
-
+    optimiser, terms = adam(mjr), partial(elbo_terms, mjr, s=s)
+    step = run.compiled(partial(elbo_step, terms, s.beta, optimiser))  # a CUDA graph on a GPU
     for i in run.steps("I", steps, optimiser):  # like range, but it seeds, saves and resumes
         run.log(step(draw(s.batch1), s.lr * schedule(i, steps)))
 
 
-def train_heads(model: ProReGen, draw: Draw, s: Settings, run: metrics.Run) -> None:
+def train_heads(model: ProReGen, terms: Terms, draw: Draw, s: Settings, run: metrics.Run) -> None:
     """Stage II: the same loss, on the minority, through the heads around the frozen backbone."""
     optimiser = adam(model.res)
-
-    @run.compiled
-    def step(x: Split, lr: float) -> dict[str, Tensor]:
-        error, kl = elbo_terms(model, x, s)
-        descend(optimiser, error + s.beta * kl, lr)
-        return {"error": error, "kl": kl}
-
+    step = run.compiled(partial(elbo_step, terms, s.beta, optimiser))
     for i in run.steps("II", s.steps2, optimiser):
         run.log(step(draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
 
@@ -325,11 +343,11 @@ def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None
     """Section 4.1: the whole method."""
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
-    minority = model.layout.evened(images[~is_majority], s.per_pair).to(run.device)
+    minority = images[~is_majority].to(run.device)
     model.m.copy_(fit_m(images[is_majority], model.layout))  # Eq. 2
     train_backbone(model.mjr, majority.draw, s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)  # eval freezes batch norm's statistics too
-    train_heads(model, minority.draw, s, run)
+    train_heads(model, partial(elbo_terms, model, s=s), minority.draw, s, run)
 
 
 SCRIPT = metrics.Script(preset, ProReGen, train)  # the flags, the run's folder and the scores

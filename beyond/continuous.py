@@ -18,6 +18,7 @@ from typing import Any, Literal
 import metrics
 import vae
 from beyond import continuous_files, slanted
+from beyond.plus_vae import film
 from data import Labels, Layout, Split
 from metrics import II, Count, Sampling, Weight
 
@@ -124,7 +125,7 @@ class Head(nn.Module):
 
     def forward(self, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
         old, new = soft_one_hot(old), soft_one_hot(new)  # each (B, KNOTS)
-        h = self.local(y + 1) * vae.film(old, self.old_film)  # in y + 1, black is 0 and stays so
+        h = self.local(y + 1) * film(old, self.old_film)  # in y + 1, black is 0 and stays so
         h = self.mix(F.leaky_relu(h, 0.2))  # (B, width, H, W)
         gain = vae.BOOST * self.gain(new - old)[:, :, None, None]  # (B, width, 1, 1)
         return vae.within_range(y + self.to_pixels(h * gain))
@@ -184,13 +185,14 @@ def by_weight(images: Split, weight: Tensor, device: torch.device) -> vae.Draw:
     return lambda n: images[weight.multinomial(n, replacement=True)]
 
 
-def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+def train(model: Any, images: Split, s: Settings, run: metrics.Run) -> None:
     """Section 4.1, with weights in place of the majority and the minority."""
     model.m.copy_(m := fit_m(images, s.degree))  # Eq. 2
     gamma = residual(m, images)
     vae.train_backbone(model.mjr, by_weight(images, closeness(gamma), run.device), s.steps1, s, run)
     model.mjr.eval().requires_grad_(False)
-    vae.train_heads(model, by_weight(images, rarity(gamma), run.device), s, run)  # type: ignore[arg-type]
+    terms, draw = partial(vae.elbo_terms, model, s=s), by_weight(images, rarity(gamma), run.device)
+    vae.train_heads(model, terms, draw, s, run)
 
 
 def train_rival(model: Rival, images: Split, s: Settings, run: metrics.Run) -> None:

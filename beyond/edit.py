@@ -19,6 +19,7 @@ import metrics
 from beyond import edit_files
 from data import Labels, Layout, Split
 from metrics import II, Count, Share, Weight
+from vae import within_range
 
 import torch
 import torch.nn.functional as F
@@ -235,7 +236,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
         c = torch.cat([x1 * shows_x1, x2], dim=1)
         y_source, y = data.to_float(source.images), data.to_float(real.images)
         smooth, noise = G(y_source, gamma, layout.reach(asked))
-        y_hat = gan.within_range(smooth + noise)
+        y_hat = within_range(smooth + noise)
 
         of_real = D(y.requires_grad_(with_r1), c)
         loss_d = relativistic_loss(of_real, D(y_hat.detach(), c))
@@ -247,7 +248,7 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
         # An edit and its source are a pair to learn the opposite edit from: removing a mark teaches
         # drawing it. No gradient reaches the first edit, so it has no reason to hide the source.
         back, _ = G(y_hat.detach(), -gamma, layout.reach(source))
-        cycle = F.mse_loss(gan.within_range(back), y_source)
+        cycle = F.mse_loss(within_range(back), y_source)
         gan.descend(opt_g, loss_g + s.keep * keep + s.cycle * cycle, lr)
         model.res.update_average(s.ema)
         return {"loss_g": loss_g, "loss_d": loss_d, "keep": keep, "cycle": cycle}

@@ -10,7 +10,7 @@ import baselines
 import ddpm
 import gan
 import vae
-from beyond import published
+from beyond import plus_ddpm, published
 from data import Labels, Layout
 from support.runs import Record
 
@@ -26,6 +26,8 @@ UNRECORDED |= {"t_mean": -0.4, "t_std": 1.2, "floor": 0.05}
 def has_old_heads(record: Record) -> bool:
     """Whether a stored run's stage II is another than today's."""
     s = record["settings"]
+    if record["format"] > 3:
+        return False
     if s["method"] != "proregen":
         return s["method"] == "published"
     return s["model"] != "edit" if record["format"] < 3 else s.get("predict", "y") != "y"
@@ -40,17 +42,22 @@ class TanhHead(published.Generating):
 
     def forward(self, y_mjr: Tensor, gamma: Tensor, x: Labels) -> Tensor:
         out = published.Head.forward(self, (0.995 * y_mjr).atanh(), gamma, x).tanh()
-        return gan.within_range(y_mjr + 2 * out) if self.additive else out
+        return vae.within_range(y_mjr + 2 * out) if self.additive else out
 
 
 class HiddenGamma(published.Diffusion):
     """Guidance hid γ from the second U-Net, along with x1."""
 
-    def condition(self, x: Labels, label_mask: Tensor | int) -> Tensor:
-        return super().condition(x, label_mask) * label_mask
+    def predict(self, y_t: Tensor, t: Tensor, x: Labels, label_mask: Tensor | int = 1) -> Tensor:
+        def hide(net: nn.Module, inputs: tuple) -> tuple:
+            y_t, t, c, features = inputs
+            return y_t, t, c * label_mask, features
+
+        with self.res.register_forward_pre_hook(hide):
+            return super().predict(y_t, t, x, label_mask)
 
 
-class RawOutput(ddpm.ProReGen):
+class RawOutput(plus_ddpm.Model):
     """The tint and the grain were given the U-Net's ε or v as though it were y."""
 
     def __init__(self, layout: Layout, s: Any) -> None:
@@ -66,7 +73,7 @@ class RawOutput(ddpm.ProReGen):
 
 def of_format_3(layout: Layout, s: Any) -> Any:
     if s.model == "ddpm":
-        return (RawOutput if s.method == "proregen" else HiddenGamma)(layout, s)
+        return (RawOutput if s.method == "plus" else HiddenGamma)(layout, s)
     return with_head(TanhHead(layout, s), layout, s)
 
 

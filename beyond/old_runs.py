@@ -1,14 +1,15 @@
-"""The records of formats 1 to 3, in today's terms. The files on disk stay as they are.
+"""The records of formats 1 to 4, in today's terms. The files on disk stay as they are.
 
-A stage I of any format fits today's backbones, and most runs of format 3 fit today's scripts
-whole. The others are marked `as_stored`, and beyond/old_networks.py draws their samples.
+A stage I of any format fits today's backbones, and most runs of formats 3 and 4 fit today's code
+whole. What they called ProReGen is ProReGen+ today. The others are marked `as_stored`, and
+beyond/old_networks.py draws their samples.
 """
 
 from dataclasses import asdict
 from typing import Any
 
 import baselines
-from beyond import edit, published
+from beyond import continuous, edit, plus, published
 from beyond.old_folders import read_folder as read_folder
 from beyond.old_networks import UNRECORDED, has_old_heads
 from beyond.old_networks import network as network
@@ -38,20 +39,28 @@ RENAMED = {  # the parts of the three scripts' heads: their names in format 3, a
 
 def preset_for(s: Values) -> Any:
     """Today's settings for a stored run's script, preset and dataset."""
+    if s["model"] == "continuous":
+        return continuous.preset(s["method"], s["preset"], s["dataset"])
     if s["method"] != "proregen":
-        module = published if s["method"] == "published" else baselines
+        module = {"published": published, "plus": plus}.get(s["method"], baselines)
         return module.script(s["method"], s["model"]).preset(s["preset"], s["dataset"])
     return (baselines.FAMILIES | {"edit": edit})[s["model"]].preset(s["preset"], s["dataset"])
 
 
-def in_todays_terms(stored: Values) -> Values:
-    usual, was = asdict(preset_for(stored)), UNRECORDED | stored | asdict(choice_of(stored))
-    return {key: was.get(key, value) for key, value in usual.items()}
+def in_todays_terms(record: Record) -> Values:
+    """Its settings."""
+    was = record["settings"]
+    if record["format"] < 4:
+        was = UNRECORDED | was
+    if record["format"] >= 3 and was["method"] == "proregen" and was["model"] in plus.FAMILIES:
+        was = was | {"method": "plus"}
+    was = was | asdict(choice_of(was))
+    return {key: was.get(key, value) for key, value in asdict(preset_for(was)).items()}
 
 
 def is_outdated(record: Record) -> bool:
     """Whether today's code would train anything else, given this record's settings."""
-    if record["format"] == 3:
+    if record["format"] >= 3:
         return has_old_heads(record)
     s = record["settings"]
     is_plain_gan = s["method"] != "proregen" and s["model"] == "gan" and not s.get("relativistic")
@@ -83,12 +92,12 @@ def with_gates(weights: Values, s: Values) -> Values:
 
 
 def upgraded(state: Record) -> Record:
-    s = in_todays_terms(state["settings"])
+    s = in_todays_terms(state)
     weights = with_gates(state["weights"], s)
-    if state["format"] == 3 and s["method"] == "proregen" and s["model"] != "edit":
+    if state["format"] == 3 and s["method"] == "plus":
         weights = renamed(weights)
     today = state | {"settings": s, "weights": weights}
-    if state["format"] == 3 and not is_outdated(state):
+    if state["format"] >= 3 and not is_outdated(state):
         return today
     return today | {"as_stored": {key: state[key] for key in ("format", "settings")}}
 

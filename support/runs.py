@@ -18,7 +18,8 @@ from torch import nn
 Record = dict[str, Any]  # a checkpoint or a result: either has "format" and "settings"
 Preset = Callable[[str, str], Any]  # a script's Settings, from the names of a preset and a dataset
 
-FORMAT = 4
+FORMAT = 5
+TWO_STAGES = ("proregen", "published", "plus")  # the methods that share a backbone
 
 # ------------------------------------------------------------------------------------------------
 # checkpoint.pt and results.json
@@ -139,7 +140,7 @@ def module_of(settings: Values) -> str:
         return f"beyond.{settings['model']}"
     if settings["method"] == "proregen":
         return settings["model"]
-    return "beyond.published" if settings["method"] == "published" else "baselines"
+    return f"beyond.{settings['method']}" if settings["method"] in TWO_STAGES else "baselines"
 
 
 # ------------------------------------------------------------------------------------------------
@@ -277,7 +278,7 @@ def borrowed(source: Path, usual: Any, given: Values, has_stage_two: bool) -> tu
     if has_stage_two:
         own |= marked(usual, "stage II")
     own |= theirs.keys() - asdict(usual).keys()
-    if {theirs["method"], usual.method} == {"proregen", "published"}:  # which share a backbone
+    if {theirs["method"], usual.method} <= set(TWO_STAGES):
         own.add("method")
     if given.get("single_stage") or state.get("as_stored", state)["settings"].get("single_stage"):
         raise InputError(

@@ -5,7 +5,7 @@ from functools import lru_cache
 import baselines
 import data
 import metrics
-from beyond import edit
+from beyond import edit, plus, published
 from support import devices
 from support.settings import Choice
 
@@ -82,6 +82,9 @@ def tiny_presets(monkeypatch):
         changes = tiny | ({} if script is edit else {"steps1": 4, "batch1": 4})
         changes = {key: value for key, value in changes.items() if hasattr(s, key)}
         monkeypatch.setitem(script.PRESETS, "demo", replace(s, **changes))
+    for module, name in (baselines, "family_preset"), (plus, "preset"), (published, "preset"):
+        own = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, own=own: replace(own(*a), steps2=4))
     hvae, few = baselines.hvae_preset, {"steps1": 4, "steps2": 4, "batch1": 4, "batch2": 4}
     monkeypatch.setattr(baselines, "hvae_preset", lambda *names: replace(hvae(*names), **few))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import baselines
 import data
-from beyond import published
+from beyond import plus, published
 from support import flags as parsing
 from support.notebook import Notebook
 from support.settings import READER, Choice
@@ -36,7 +36,7 @@ def run(family, out, *flags, method="proregen"):
         family.SCRIPT.main([*DEMO, "--out", out, *flags])
     else:
         model = family.Settings.model
-        script = published if method == "published" else baselines
+        script = {"published": published, "plus": plus}.get(method, baselines)
         script.main([*DEMO, "--method", method, "--model", model, "--out", out, *flags])
     return torch.load(f"{out}/checkpoint.pt", weights_only=True)
 

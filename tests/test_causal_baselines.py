@@ -121,7 +121,8 @@ def test_the_anti_labelers_weight_decays_and_so_does_its_pull_on_the_generator(z
             losses.append(model.learn(zigzags.train[:8], gan_optimisers(model), i)["loss_g"].item())
         return losses[1] - losses[0]
 
-    steps = gan.PRESETS["demo"].steps1 + gan.PRESETS["demo"].steps2
+    s = build("causalgan", zigzags).s
+    steps = s.steps1 + s.steps2
     pulls = [pull(round(share * steps)) for share in (0, 0.03, 0.5)]
     assert pulls == pytest.approx([-1, -1 / math.e, 0], abs=1e-4)
 

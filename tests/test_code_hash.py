@@ -40,9 +40,7 @@ def test_words_and_layout_do_not_count(module, old, new):
         (gan, "softplus", "relu"),
         (gan, "import Adam", "import AdamW as Adam"),
         (gan, "BOOST = 4", "BOOST = 4.5"),
-        (gan, "blhw,lcw->bchw", "blwh, lcw -> bchw"),
-        (gan, '"replicate"', '"zeros"'),
-        (gan, "bias=False", "bias=None"),
+        (ddpm, "bias=False", "bias=None"),
         (data, "SIGMA * ", ""),
     ],
 )

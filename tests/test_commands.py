@@ -6,6 +6,7 @@ from pathlib import Path
 
 import baselines
 import gan
+from support import runs
 from support.errors import InputError
 from tools import compare, rows
 
@@ -36,6 +37,7 @@ def test_a_script_ends_on_bad_input_with_one_line(command):
 )
 def test_a_caption_counts_the_pairs_with_no_training_image(minority, unseen, caption):
     results = rows.read(ROOT / "docs/results.jsonl")[0] | {"settings": vars(gan.Settings())}
+    results["format"] = runs.FORMAT
     results["minority"] = minority and {"correctness": minority}
     results["unseen"] = unseen and {"correctness": unseen}
     assert compare.caption(results) == caption

@@ -1,7 +1,6 @@
 import math
 from dataclasses import replace
 
-import data
 import ddpm
 from data import Labels, Layout, Split
 from tools.rehearsal import Rehearsal
@@ -77,16 +76,6 @@ def test_photos_are_trained_at_the_levels_that_settle_their_grain():
     assert digits < 0.02 and photos > 0.07
 
 
-@pytest.mark.parametrize("predict", TARGETS)
-def test_the_tint_is_given_a_guess_at_y_whatever_the_network_predicts(digits, predict):
-    model, given = ddpm.ProReGen(digits.layout, replace(DEMO, predict=predict)), []
-    model.res["tint"].register_forward_pre_hook(lambda net, inputs: given.append(inputs[0]))
-    x, y_t, t = digits.train[:2], torch.randn(2, 3, 28, 28), torch.tensor([300])
-    model.predict(y_t, t, x)
-    raw = model.mjr.net(y_t, t, model.mjr.c(x))
-    torch.testing.assert_close(given[0], ddpm.clean_image(raw, y_t, t, model.s))
-
-
 @pytest.mark.parametrize("predict, steps", [("v", ddpm.T), *((name, 200) for name in TARGETS)])
 def test_the_sampler_recovers_a_mixture_from_its_exact_denoiser(predict, steps):
     s = replace(DEMO, predict=predict, sample_steps=steps)
@@ -133,64 +122,21 @@ def test_guidance_leaves_the_fine_levels_alone():
     assert seen[0] == [t for t in seen[1] if t >= ddpm.FINE] and 0 < len(seen[0]) < len(seen[1])
 
 
-def test_a_hidden_x1_reaches_the_guess_only_as_a_change_of_colour(digits):
-    model = ddpm.ProReGen(digits.layout, DEMO)
+def test_a_step_of_the_sampler_is_the_posterior_of_ho_et_al():
+    t, below = torch.tensor([400]), torch.tensor([399])
+    (signal, noise), (signal_b, noise_b) = map(ddpm.signal_and_noise, (t, below))
+    beta = 1 - (signal / signal_b) ** 2  # their Eq. 6 and 7
+    mean = (signal_b * beta * 0.5 + (1 - beta).sqrt() * noise_b**2 * 2) / noise**2
+    drawn = ddpm.ancestral_step(torch.full((50_000, 1, 1, 1), 2.0), torch.tensor(0.5), t, below)
+    expected = float(beta.sqrt() * noise_b / noise), float(mean)
+    assert torch.std_mean(drawn) == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("n, share", [(20, 0.05), (200, 0.5), (600, 1)])
+def test_the_second_u_net_starts_as_the_first_and_is_slower_on_a_small_minority(digits, n, share):
+    model, rare = ddpm.ProReGen(digits.layout, DEMO), ~digits.layout.is_majority(digits.held_out)
     model.m.copy_(torch.eye(10))
-    for weight in model.res.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    x, tinted = Labels(torch.tensor([1, 2]), torch.tensor([3, 3]), torch.empty(2, 0)), []
-    y_t, t = torch.randn(1, 3, 28, 28).expand(2, -1, -1, -1), torch.tensor([300])
-    model.res["tint"].register_forward_hook(lambda net, args, out: tinted.append((args[0], out)))
-    model.predict(y_t, t, x, label_mask=0), model.predict(y_t, t, x)
-    (hidden, change), (shown, _) = tinted
-    assert torch.allclose(*hidden, atol=1e-4) and not torch.allclose(*shown, atol=0.1)
-    # One 3 × 3 matrix, the same at every pixel, accounts for all that the tint does.
-    pixels, change = (hidden + 1).flatten(2).mT.double(), change.flatten(2).mT.double()
-    assert torch.allclose(pixels @ torch.linalg.lstsq(pixels, change).solution, change, atol=1e-4)
-    assert not torch.allclose(*change, atol=0.01)
-
-
-@pytest.mark.parametrize("inject", [True, False])
-def test_stage_two_builds_on_every_frozen_block_and_leaves_the_majority_alone(zigzags, inject):
-    model = ddpm.ProReGen(zigzags.layout, replace(DEMO, inject=inject))
-    model.m.copy_(torch.eye(2))
-    for weight in model.res.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    x, t = data.every_pair(zigzags.layout, 1), torch.tensor([300])
-    y_t, is_majority = torch.randn(4, 1, 28, 28), zigzags.layout.is_majority(x)
-    out = model.predict(y_t, t, x)
-    assert (out == model.mjr.predict(y_t, t, x)).flatten(1).all(1).equal(is_majority)
-    out[~is_majority].sum().backward()
-    used = [
-        any(w.grad is not None and w.grad.any() for w in b.parameters())
-        for b in model.mjr.net.blocks()
-    ]
-    assert used == [inject] * 5
-
-
-@pytest.mark.parametrize("n, share", [(50, 0.1), (250, 0.5), (600, 1)])
-def test_only_the_adapters_slow_down_on_a_small_minority(digits, n, share):
-    model, run = ddpm.ProReGen(digits.layout, DEMO), Rehearsal("cpu", 1)
-    rare = digits.held_out[~digits.layout.is_majority(digits.held_out)]
-    model.m.copy_(torch.eye(10))
-    ddpm.train_heads(model, rare[:n], DEMO, run)
-    # Adam's first step is as long as the rate, and these weights start at zero.
-    tint, grain, adapter = model.res["tint"], model.res["grain"], model.res["adapters"][0]
-    moved = [part.write.weight.abs().max().item() for part in (tint, grain, adapter)]
-    rate = DEMO.lr_res * ddpm.schedule(0, DEMO.steps2)
-    assert moved == pytest.approx([rate, rate, share * rate], rel=0.01)
-
-
-def test_the_grain_learns_what_a_smooth_guess_leaves_out(digits):
-    torch.manual_seed(0)
-    grain, c, t = ddpm.Grain(digits.layout, 1), torch.ones(8, 1), torch.tensor([20])
-    optimiser, (signal, noise) = (
-        torch.optim.Adam(grain.parameters(), 0.02),
-        ddpm.signal_and_noise(t),
-    )
-    for _ in range(100):
-        y, epsilon = 0.2 * torch.randn(8, 3, 8, 8), torch.randn(8, 3, 8, 8)
-        error = (grain(0 * y, signal * y + noise * epsilon, t, c) - y).square().mean()
-        optimiser.zero_grad(), error.backward(), optimiser.step()
-    least = 1 / (1 / 0.2**2 + (signal / noise) ** 2)  # the posterior's variance
-    assert error < 1.2 * least < 0.2**2 / 4
+    ddpm.train_heads(model, digits.held_out[rare][:n], DEMO, Rehearsal("cpu", 1))
+    moved = (model.res.net.position - model.mjr.net.position).abs().max().item()
+    assert moved == pytest.approx(share * DEMO.lr_res * ddpm.schedule(0, DEMO.steps2), rel=0.02)
+    assert model.res.net.first[1].weight.allclose(model.mjr.net.first[1].weight, atol=1e-4)

@@ -159,7 +159,7 @@ def test_help_is_printed_in_a_windows_code_page():
     result = subprocess.run(
         [sys.executable, ROOT / "gan.py", "--help"], env=env, capture_output=True
     )
-    assert result.returncode == 0 and b"--m-error" in result.stdout
+    assert result.returncode == 0 and b"--lr-res" in result.stdout
 
 
 def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, capsys):

@@ -40,7 +40,7 @@ def test_the_shipped_e_res_takes_a_real_images_rare_colour_away(panels, judge):
     assert named[0].equal(x.x2) and (named[1] != x.x2).sum() >= 4
 
 
-@pytest.mark.parametrize("method", ["proregen", "published"])
+@pytest.mark.parametrize("method", ["proregen", "plus", "published"])
 def test_it_draws_what_d_res_makes_of_a_real_image(method, tiny_presets, quick_runs, panels):
     run(gan, "a", method=method)
     explain.main(["a"])

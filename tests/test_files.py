@@ -112,7 +112,7 @@ def test_a_run_clears_a_killed_write_and_outlives_a_preview_that_fails(tiny_pres
 
 
 def test_many_flags_make_a_name_that_a_file_system_takes():
-    keys = "lr_g", "lr_d", "lr_res", "lr_d_res", "r1", "spread", "ema", "m_error"
+    keys = "lr_g", "lr_d", "lr_res", "lr_d_res", "spread", "ema", "corr", "unseen"
     names = [
         gan.SCRIPT.main(["--where", "--set", *(f"{key}={value}" for key in keys)]).name
         for value in (1e-3 / 3, 1e-3 / 7)

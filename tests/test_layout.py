@@ -71,7 +71,7 @@ def test_a_changed_copy_of_a_script_runs_its_own_code_without_the_rest(judge):
     source = (ROOT / "gan.py").read_text("utf-8").replace('{"loss_g"', '{"my_loss"')
     program = """
 metrics.oracle_steps = lambda dataset: 600  # so that the tests' own oracle is found
-flags = "--preset demo --corr 0.95 --steps1 2 --steps2 2 --samples 100 --m-error 0.5".split()
+flags = "--preset demo --corr 0.95 --steps1 2 --steps2 2 --samples 100 --lr-res 0.01".split()
 SCRIPT.main(["--sample", str(SCRIPT.main(flags))])
 """
     Path("mygan.py").write_text(source.partition("if __name__")[0] + program, "utf-8")

@@ -82,7 +82,7 @@ def test_the_networks_follow_the_dataset(family, dataset, size, method):
     assert y.shape == images[:2].shape and y.abs().max() <= 1
 
 
-@pytest.mark.parametrize("method", ["proregen", "published", "naive"])
+@pytest.mark.parametrize("method", ["proregen", "plus", "published", "naive"])
 def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
     s = settings(family, method, "mnistcorr", lr_res=0.3 if family is baselines.ddpm else 0.02)
     model = Rehearsal("cpu", 3).rehearse(zigzags.layout, zigzags.train, s).eval()
@@ -91,11 +91,3 @@ def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
         metrics.generate(model.sample, asked[i : i + 1], 0, "cpu").images for i in (0, 0, 1)
     )
     assert torch.equal(first, again) and not torch.equal(first, second)
-
-
-def test_the_heads_begin_by_changing_nothing(family, digits):
-    model = family.ProReGen(digits.layout, settings(family)).eval()
-    model.m.copy_(torch.eye(10))
-    asked = data.request(digits.layout, 7, 3, 4)
-    ours, backbones = (metrics.generate(net.sample, asked, 0, "cpu") for net in (model, model.mjr))
-    assert (ours.images.int() - backbones.images).abs().max() <= 1

@@ -32,9 +32,11 @@ SETS = {
     "ccifar": {"corr": 0.8},
     "celeba": {"corr": 0.99, "size": 32},
 }
+OURS = "proregen", "plus"
 RUNS = [  # the method, the family, the set, and any setting that is not the preset's
-    *(f"proregen {model} {name}" for model in ("gan", "ddpm") for name in SETS),
-    *(f"{method} vae {name}" for method in ("proregen", "published") for name in list(SETS)[:2]),
+    *(f"{how} {model} {name}" for how in OURS for model in ("gan", "ddpm") for name in SETS),
+    *(f"{how} vae {name}" for how in (*OURS, "published") for name in list(SETS)[:2]),
+    "proregen gan cmnist few_images=0",  # these sets are tiny, so otherwise R1 is on
     *(f"published gan {name}" for name in SETS),
     *(f"published ddpm {name}" for name in ("cmnist", "ccifar", "celeba")),
     *(f"{how} {model} cmnist" for how in ("naive", "reweight") for model in ("vae", "gan", "ddpm")),
@@ -42,12 +44,12 @@ RUNS = [  # the method, the family, the set, and any setting that is not the pre
     "chvae vae cmnist",
     "causalgan gan mnistcorr",
     "proregen edit cmnist",
-    "proregen gan cmnist m_error=0.5 head_blocks=1 additive=false",
-    "proregen gan cmnist frozen_discriminator=false relativistic=false",
+    "plus gan cmnist m_error=0.5 head_blocks=1 additive=false",
+    "plus gan cmnist frozen_discriminator=false relativistic=false",
     "published gan cmnist m_error=0.5 head_blocks=1 additive=false",
     "published gan cmnist single_stage=true",
-    'proregen ddpm cmnist predict="epsilon" favour_middle=false extrapolate=false',
-    'proregen ddpm cmnist predict="v" inject=false',
+    'plus ddpm cmnist predict="epsilon" favour_middle=false extrapolate=false',
+    'plus ddpm cmnist predict="v" inject=false',
 ]
 
 
@@ -114,7 +116,7 @@ def of_a_run(name):
     s = replace(s, **{key: json.loads(value) for key, value in (c.split("=") for c in changes)})
     shared = {field.name for field in fields(RunSettings)} - {"samples", "evenness", "features"}
     recipe = {key: value for key, value in asdict(s).items() if key not in shared}
-    if name != "proregen ddpm cmnist":  # its whole batches show how often x1 is hidden
+    if name != "plus ddpm cmnist":  # its whole batches show how often x1 is hidden
         s = replace(s, **{key: 4 for key in ("batch1", "batch2") if key in recipe})
     layout, train = dataset(which).layout, dataset(which).train
     train = train[data.rank_within(layout.pair(train)) < 1 + 19 * layout.is_majority(train)]

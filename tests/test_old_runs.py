@@ -68,7 +68,7 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
             assert contents(run)[f"checkpoint-format{was}.pt"] == before["checkpoint.pt"]
         assert runs.load_results(run)["format"] == runs.FORMAT
         if (
-            state["settings"]["method"] in ("proregen", "published")
+            state["settings"]["method"] in runs.TWO_STAGES
             and "single" not in run.name
             and state["step"] >= state["settings"]["steps1"]
         ):
@@ -144,3 +144,17 @@ def test_a_run_of_format_3_is_todays_unless_its_stage_two_has_changed(unpacked, 
     log = runs.load_checkpoint(Path("runs/gan-in-stage-2"))["log"]
     assert log[:3] == before["log"] and log[-1]["step"] == 10  # its stage II was not begun again
     assert api.load("runs/gan").sample(0, "blue", 1).equal(api.load("runs/gan").sample(0, 6, 1))
+
+
+def test_a_run_of_format_4_is_proregen_plus_and_its_old_command_finishes_it(unpacked, hasty_oracle):
+    shutil.copytree(unpacked[ARCHIVES[3]], ".", dirs_exist_ok=True)
+    assert rows.experiment_of(rows.read(Path("runs/gan"))[0]).method == "plus"
+    listed = {run["run"]: run["flags"] for run in json.loads(Path("runs.json").read_text())}
+    run = Path("runs/gan-in-stage-2")
+    before = runs.load_checkpoint(run)
+    for _ in range(2):  # by the second time, it has today's format
+        gan.SCRIPT.main([*listed[str(run)].split(), "--out", str(run)])
+    after = runs.load_checkpoint(run)
+    assert after["log"][:3] == before["log"] and after["settings"] == before["settings"]
+    assert (after["settings"]["m_error"], after["step"]) == (0.5, 8)
+    assert api.train("gan", out=run).results["command"].startswith("python -m beyond.plus")

@@ -7,14 +7,13 @@ import data
 import ddpm
 import gan
 from beyond import published
-from support import runs
 from support.errors import InputError
 from support.settings import marked
 from tools.rehearsal import Rehearsal, made_up
 
 import pytest
 import torch
-from helpers import InMemory, changed, run
+from helpers import InMemory, run
 
 
 @pytest.mark.parametrize(
@@ -39,12 +38,6 @@ def test_the_paper_preset_has_table_11s_sizes(model, dataset, part, expected, re
     assert size == pytest.approx(expected, rel=rel)
 
 
-def test_the_frozen_discriminator_has_the_only_verdict(digits):
-    model = published.Gan(digits.layout, published.preset("gan", "demo", "cmnist"))
-    x, verdict = digits.train[:2], torch.tensor([3.0, -1.0])
-    assert model.res.D(data.to_float(x.images), torch.ones(2, 10), x, lambda y: verdict) is verdict
-
-
 @pytest.mark.parametrize("inject", [True, False])
 def test_the_second_u_net_reads_the_first_ones_features(digits, inject):
     s = replace(published.preset("ddpm", "demo", "cmnist"), inject=inject)
@@ -58,27 +51,19 @@ def test_the_second_u_net_reads_the_first_ones_features(digits, inject):
     assert down == inject and not up
 
 
-def test_it_borrows_the_scripts_stage_one(tiny_presets, quick_runs):
-    ours, theirs = run(gan, "ours"), run(gan, "b", "--stage1", "ours", method="published")
-    assert not changed({"weights": runs.stage_one(ours)}, theirs)
-    assert theirs["settings"]["method"] == "published" and theirs["log"][-1]["stage"] == "II"
-    with pytest.raises(InputError, match="no stage I"):
-        run(gan, "c", "--stage1", "ours", "--single-stage", method="published")
-
-
 def test_one_stage_has_the_batches_and_the_rates_of_two_but_freezes_nothing(digits, monkeypatch):
     s = replace(published.preset("gan", "demo", "cmnist"), steps1=12, steps2=4, batch1=6, batch2=3)
-    found, descend = {}, published.descend
+    found, descend = {}, gan.descend
     for single in False, True:
         model, batches, rates = published.Gan(digits.layout, s), [], []
 
-        def noting(player, loss, decay, model=model, rates=rates):
+        def noting(optimiser, loss, lr, model=model, rates=rates):
             before = model.mjr.G.colours.weight.clone()
-            descend(player, loss, decay)
-            moved = not before.equal(model.mjr.G.colours.weight)
-            rates.append((player[-1][0].param_groups[0]["lr"], moved))
+            descend(optimiser, loss, lr)
+            if optimiser.param_groups[0]["betas"][0]:  # a head's has momentum
+                rates.append((lr, not before.equal(model.mjr.G.colours.weight)))
 
-        monkeypatch.setattr(published, "descend", noting)
+        monkeypatch.setattr(gan, "descend", noting)
         model.mjr.c = lambda x, c=model.mjr.c, batches=batches: batches.append(x) or c(x)
         published.train(model, digits.train, replace(s, single_stage=single), InMemory())
         kinds = {id(x): tuple(digits.layout.is_majority(x).tolist()) for x in batches}
@@ -103,9 +88,17 @@ def test_stage_two_draws_z_from_the_whole_prior_and_never_hides_gamma(digits):
     assert drawn == [pytest.approx(1, abs=0.05)] and s.spread < 0.9
 
     model = published.Diffusion(digits.layout, published.preset("ddpm", "demo", "cmnist"))
-    assert model.condition(digits.train[:4], label_mask=0).any(1).all()
+    model.res.register_forward_pre_hook(lambda net, inputs: drawn.append(inputs[2]))
+    model.predict(torch.randn(4, 3, 28, 28), torch.tensor([9]), digits.train[:4], label_mask=0)
+    assert drawn[-1].any(1).all()
 
 
 def test_a_setting_of_our_stage_two_alone_is_refused():
-    with pytest.raises(InputError, match="r1 would change nothing in published"):
-        published.main(["--model", "gan", "--r1", "1"])
+    with pytest.raises(InputError, match="few_images would change nothing in published"):
+        published.main(["--model", "gan", "--few-images", "1"])
+
+
+def test_a_single_stage_is_neither_lent_nor_borrowed(tiny_presets, quick_runs):
+    run(gan, "ours")
+    with pytest.raises(InputError, match="no stage I"):
+        run(gan, "c", "--stage1", "ours", "--single-stage", method="published")

@@ -3,6 +3,7 @@
 import json
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import data
@@ -10,7 +11,7 @@ import gan
 import metrics
 from support import runs
 from support.errors import InputError
-from tools import panels, plots, report, rows, tables
+from tools import panels, plots, report, rows, scripts, tables
 
 import pytest
 
@@ -18,9 +19,11 @@ PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
 
 
 def row(correctness=0.5, features="oracle", **settings):
+    script = scripts.of_run({"method": settings.get("method", "proregen"), "model": "gan"})
+    usual = script.preset("small", settings.get("dataset", "cmnist"))
     result = deepcopy(rows.read(PUBLISHED)[0])
     result["settings"], result["features"] = (
-        vars(replace(gan.PRESETS["small"], **settings)),
+        vars(replace(usual, **settings)),
         features,
     )
     result["format"] = runs.FORMAT
@@ -30,6 +33,9 @@ def row(correctness=0.5, features="oracle", **settings):
         "coverage": correctness / 2,
     }
     return result
+
+
+plus = partial(row, method="plus")
 
 
 @pytest.fixture
@@ -129,7 +135,7 @@ def test_the_figure_by_count_puts_each_run_at_its_number_of_images():
     figure = plots.by_count(pooled, "small")
     naive, ours = (bars.lines[0].get_xydata().tolist() for bars in figure.axes[1].containers)
     assert (naive, ours) == ([[495, 0.3]], [[50, 0.8], [495, 0.9]])
-    assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "Ours"]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["Naive", "ProReGen"]
 
 
 @pytest.mark.parametrize("correctness, marks", [(1.0, ["98%"]), (0.6, [])])
@@ -155,7 +161,7 @@ def test_the_rival_is_the_better_re_weighting_in_each_score():
     hard, soft = row(0.85, method="reweight"), row(0.7, method="reweight")
     soft["settings"] = soft["settings"] | {"evenness": 0.5}
     soft["minority"]["coverage"] = 0.6
-    pooled = rows.pool([row(0.9), hard, soft, row(0.8, corr=0.999)])
+    pooled = rows.pool([plus(0.9), hard, soft, plus(0.8, corr=0.999)])
     (line,) = tables.against_reweighting(pooled).splitlines()[2:]
     assert line == "| GAN | 495 | 0.90/0.85 ±0.12 | 0.45/**0.60** ±0.12 |  |"
     correctness, coverage = plots.by_count(pooled, "small").axes[1::3]
@@ -164,23 +170,23 @@ def test_the_rival_is_the_better_re_weighting_in_each_score():
 
 
 def test_a_departure_is_compared_on_the_seeds_that_both_sides_have():
-    usual = [row(0.9), row(0.2, seed=1)]
-    without = [row(0.7, r1=0.0), row(0.1, r1=0.0, seed=2), row(0.1, r1=0.0, corr=0.95)]
+    usual = [plus(0.9), plus(0.2, seed=1)]
+    without = [plus(0.7, r1=0.0), plus(0.1, r1=0.0, seed=2), plus(0.1, r1=0.0, corr=0.95)]
     (line,) = tables.departures(rows.pool(usual + without)).splitlines()[2:]
     assert line == "| GAN, `r1=0.0` | cmnist 0.99 | 0 | 0.900→0.700 | 0.450→0.350 |"
 
 
 def test_a_departure_on_a_shorter_stage_one_is_compared_with_one_as_short():
-    found = [row(0.9), row(0.6, steps1=10), row(0.4, steps1=10, r1=0.0)]
+    found = [plus(0.9), plus(0.6, steps1=10), plus(0.4, steps1=10, r1=0.0)]
     (line,) = tables.departures(rows.pool(found)).splitlines()[2:]
     assert line == "| GAN, `r1=0.0` | cmnist 0.99, `steps1=10` | 0 | 0.600→0.400 | 0.300→0.200 |"
 
 
 def test_photos_have_each_method_in_its_column_at_its_worst_seed():
-    found = [row(0.9), row(0.8, seed=1), row(0.2, method="naive")]
+    found = [row(0.9), row(0.8, seed=1), row(0.2, method="naive"), plus(0.4)]
     pooled = {e._replace(dataset="ccifar"): runs for e, runs in rows.pool(found).items()}
-    (line,) = tables.photos(pooled).splitlines()[2:]
-    assert line.startswith("| ccifar 0.99 | GAN | 0.200/0.100 (1) |  |  | 0.800/0.400 (2) |")
+    (line,) = tables.side_by_side(pooled).splitlines()[2:]
+    assert line[20:].startswith("| 0.200/0.100 (1) | not run | not run | 0.800/0.400 (2) | 0.4")
 
 
 def test_a_panel_shows_the_first_samples_of_rare_pairs_of_the_lowest_seed(digits, monkeypatch):

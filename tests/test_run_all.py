@@ -190,10 +190,10 @@ def test_missing_lists_what_has_no_row_by_need_and_each_line_after_its_stage_one
     lines = run_all("list", DATASET="cmnist", FAMILY="gan", SEEDS="0 1").stdout.splitlines()
     assert set(everything := missing.missing(lines, {})) == set(lines)
     assert list(everything.values()) == sorted(everything.values())
-    assert list(everything.values()).count(2) == 12  # two more strengths of five, and softer twice
+    assert list(everything.values()).count(2) == 14  # two more strengths of six, and softer twice
 
     def lacking(*done):
-        found = [{"format": 4, "settings": vars(grid.settings_of(line))} for line in done]
+        found = [{"format": 5, "settings": vars(grid.settings_of(line))} for line in done]
         return missing.missing(lines, rows.pool([row | {"features": "oracle"} for row in found]))
 
     ours, theirs = (

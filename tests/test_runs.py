@@ -240,10 +240,10 @@ def test_a_colour_is_asked_for_by_name_or_number(digits):
 
 
 def test_set_overrides_any_setting(family):
-    s = run(gan, "a", "--set", "lr_res=2e-4", "additive=False", "--set", "seed=3", "head_blocks=1")[
+    s = run(gan, "a", "--set", "lr_res=2e-4", "for_photos=True", "--set", "seed=3", "width_res=16")[
         "settings"
     ]
-    assert (s["lr_res"], s["additive"], s["seed"], s["head_blocks"]) == (2e-4, False, 3, 1)
+    assert (s["lr_res"], s["for_photos"], s["seed"], s["width_res"]) == (2e-4, True, 3, 16)
 
 
 @pytest.mark.parametrize(
@@ -262,9 +262,9 @@ def test_set_overrides_any_setting(family):
         ("--set batch1=1.5", "a whole number"),
         ("--set lr_g=nan", "a number from"),
         ("--ema 2", "not a share"),
-        ("--head-blocks 3", "1, 2"),
+        ("--width-res 3", "16, 32"),
         ("--evenness 0.5", "would change nothing"),
-        ("--set additive=maybe", "true, false"),
+        ("--set for_photos=maybe", "true, false"),
         ("--steps2 3 --set steps2=4", "both 3 and 4"),
     ],
 )

@@ -33,16 +33,15 @@ READ_THE_LABELS = {
 
 
 def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
-    before, after = run(family, "a", "--steps2", "0"), run(family, "b", "--lr-res", "0.3")
+    before, after = run(family, "a", "--steps2", "0"), run(family, "b", "--lr-res", "0.03")
     heads = {name for name, w in after["weights"].items() if name.startswith("res.") and w.numel()}
-    cancelled = {"res.D.patch_score.bias", "res.D.image_score.bias"}  # by the relativistic loss
-    assert heads - cancelled <= changed(before, after) <= heads
+    assert changed(before, after) == heads
     with np.load("a/samples.npz") as a, np.load("b/samples.npz") as b:
         same = (a["images"] == b["images"]).all((1, 2, 3))
         assert np.array_equal(same, a["x1"] == a["x2"])  # where γ = 0, stage I stands alone
 
 
-@pytest.mark.parametrize("method", ["proregen", "published"])
+@pytest.mark.parametrize("method", ["proregen", "published", "plus"])
 def test_the_backbone_is_frozen_in_stage_two(family, digits, method):
     s = scripts.of_run({"method": method, "model": family.Settings.model}).preset("demo", "cmnist")
     mjr = Rehearsal("cpu", 1).rehearse(digits.layout, digits.train, s).mjr
@@ -67,6 +66,7 @@ def test_a_baseline_has_proregens_backbone_and_the_steps_of_both_stages(family):
         (vae, "proregen", ""),
         (gan, "proregen", ""),
         (ddpm, "proregen", ""),
+        (ddpm, "plus", ""),
         (gan, "published", "--single-stage --batch1 16 --steps2 4"),
         (gan, "reweight", ""),
         (vae, "chvae", "--steps2 4 --batch1 4 --batch2 4 --save-every 2"),
@@ -118,11 +118,3 @@ def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge
     s = replace(scripts.OURS[name].preset("demo", "cmnist"), **SHORT[name])
     majority, rare_colours = scores(s, digits, judge)
     assert majority > least and rare_colours > 0.7  # chance is 0.01, and the backbone alone has 0
-
-
-def test_stage_two_meets_no_more_of_a_pair_than_per_pair(family, monkeypatch):
-    seen, draw = [], data.Labels.draw
-    monkeypatch.setattr(data.Labels, "draw", lambda x, n: seen.append(x) or draw(x, n))
-    run(family, "a", "--corr", "0.94", "--per-pair", "2")  # a rare pair has two or three
-    counts = (10 * seen[-1].x1 + seen[-1].x2).unique(return_counts=True)[1]
-    assert counts.tolist() == [2] * 90

@@ -86,5 +86,11 @@ def test_g_res_applies_gamma_and_e_res_undoes_it_for_the_frozen_encoder(digits):
             lambda net, args, out, name=name: calls.update({name: (*args, out)})
         )
     vae.elbo_terms(model, data.Split(**vars(x), images=digits.train.images[:2]), model.mjr.s)
-    assert calls["G"][1].equal(vae.residual(model.m, x)) and calls["E"][1].equal(-calls["G"][1])
+    assert calls["G"][1].equal(vae.residual(model.m, x)) and calls["E"][1].equal(calls["G"][1])
     assert calls["E_mjr"][0] is calls["E"][-1] and calls["G"][0] is calls["G_mjr"][-1]
+
+
+def test_a_pixel_that_is_pushed_out_of_range_can_come_back():
+    y = torch.tensor([-3.0, 0.5], requires_grad=True)
+    vae.within_range(y).sum().backward()
+    assert y.grad.tolist() == pytest.approx([0.2, 1])

@@ -107,16 +107,17 @@ def stages(args: argparse.Namespace) -> None:
     print(f"{'':18}{'parameters':>12}{'s a step':>12}{'s an epoch':>12}{'to naive':>12}")
     for model in baselines.FAMILIES:
         trials: Any = []
-        for method in "naive", "reweight", "proregen", "published":
+        for method in "naive", "reweight", "proregen", "published", "plus":
             s = scripts.of_run({"method": method, "model": model}).preset(args.preset, "cmnist")
             trials.append((replace(s, batch1=BATCH, batch2=BATCH), notebook))
-        naive, reweight, ours, published = in_turns(trials, dataset)
+        naive, reweight, ours, published, plus = in_turns(trials, dataset)
         for name, run, stage, images in (
             ("naive", naive, "I", total),
             ("reweight", reweight, "I", total),
             ("stage I", ours, "I", majority),
             ("stage II", ours, "II", total - majority),
             ("published II", published, "II", total - majority),
+            ("ProReGen+ II", plus, "II", total - majority),
         ):
             step = run.seconds[stage]
             epoch, naive_epoch = step * images / BATCH, naive.seconds["I"] * total / BATCH

@@ -28,7 +28,11 @@ noise**. "Matches" and "costs little" allow a loss of {CLOSE}. A side that wins 
 more than {COPIES:.0%} of near copies **rests on copies**, which is no win."""
 
 Side = tuple[str, str]  # a method, and the settings that are not the preset's
-IT, NAIVE, REWEIGHTED = ("it", ""), ("naive", ""), ("reweight", "")  # "it": published, then ours
+IT, NAIVE, REWEIGHTED = (
+    ("it", ""),
+    ("naive", ""),
+    ("reweight", ""),
+)  # "it" is the method on trial
 SOFTER, HVAE = ("reweight", "evenness=0.5"), ("chvae", "")
 STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 
@@ -149,7 +153,7 @@ def judged(claim: Claim, pooled: Pooled, preset: str, it: str) -> tuple[str, str
 def table(pooled: Pooled, preset: str) -> str:
     """Claims that neither stage II was run for are listed below it."""
     rows, not_run = (
-        [["Claim", "As published", "With our stage II, where it differs"], ["---"] * 3],
+        [["Claim", "As published", "ProReGen, where it differs"], ["---"] * 3],
         [],
     )
     for claim in CLAIMS:

@@ -5,6 +5,7 @@ python -m tools.explain assets/pretrained/vae --out method.png
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,9 @@ def majority_version(model: Any, real: Split) -> Image.Image:
     frozen = model.mjr.D if is_gan else model.mjr.E
     with frozen.register_forward_pre_hook(lambda net, inputs: handed.append(inputs[0])):
         if is_gan:
-            gamma = gan.residual(model.m, real)
-            model.res.D(y, gamma, real, lambda y_mjr: frozen(y_mjr, model.mjr.c(real)))
+            D_mjr = partial(frozen, c=model.mjr.c(real))
+            D_res = partial(model.res.D, y, gan.residual(model.m, real), real)
+            D_res(D_mjr) if model.s.method == "plus" else D_mjr(D_res())
         else:
             model.encode(y, real)
     name = "D_res" if is_gan else "E_res"
@@ -98,7 +100,7 @@ def majority_version(model: Any, real: Split) -> Image.Image:
 @torch.no_grad()
 def explain(run: api.Run, seed: int) -> Image.Image:
     state, s = runs.load_checkpoint(run.folder), run.settings
-    if s.method not in ("proregen", "published") or run.is_editor:
+    if s.method not in runs.TWO_STAGES or run.is_editor:
         raise InputError(f"{run.folder} is a {s.method} {s.model} run, which has no two stages.")
     stored = state.get("as_stored", state)["settings"]
     if stored.get("variant") == "plus" and s.model == "gan":

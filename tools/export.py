@@ -29,16 +29,16 @@ def without_paths(record: runs.Record) -> runs.Record:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Keep only what sampling needs of a run.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="of vae.py, gan.py or ddpm.py")
+    parser.add_argument("run", type=Path, metavar="RUN", help="of ProReGen or ProReGen+")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     args = devices.parse_with_machine(parser, argv)
 
     results, state = runs.load_results(args.run), runs.load_checkpoint(args.run)
     script = scripts.of_run(state["settings"])
     s = runs.settings_from(script.preset("small", "cmnist"), state["settings"])
-    if s.method != "proregen" or s.model == "edit":
+    if s.method not in ("proregen", "plus") or s.model == "edit":
         raise InputError(
-            f"{args.run} is a {s.method} {s.model} run. Give one of the three scripts'."
+            f"{args.run} is a {s.method} {s.model} run. Give one of ProReGen or ProReGen+."
         )
     dataset, out = (
         metrics.dataset_of(args.run, results, args.data_dir),

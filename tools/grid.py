@@ -6,8 +6,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-import ddpm
-from beyond import continuous, published
+from beyond import continuous, plus, published
 from support import flags, runs
 from support.settings import Options, settled
 from tools import scripts
@@ -16,7 +15,8 @@ from tools.rows import Experiment, experiment_of
 
 @cache
 def parser() -> Any:
-    return flags.parser_for("", Options, continuous.Settings, *published.SETTINGS, ddpm.Settings)
+    kinds = (family.Settings for family in plus.FAMILIES.values())
+    return flags.parser_for("", Options, continuous.Settings, *published.SETTINGS, *kinds)
 
 
 def command_of(line: str) -> str:

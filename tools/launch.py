@@ -8,7 +8,7 @@ from support.errors import PACKAGE, exit_on_error
 
 TOOLS = ("compare", "explain", "downstream", "rejudge", "report", "claims", "export", "bench")
 MODULES = {name: name for name in ("vae", "gan", "ddpm", "baselines", "data", "metrics")}
-MODULES |= {name: f"beyond.{name}" for name in ("edit", "published", "continuous")}
+MODULES |= {name: f"beyond.{name}" for name in ("edit", "plus", "published", "continuous")}
 MODULES |= {name: f"tools.{name}" for name in TOOLS}
 
 

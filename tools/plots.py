@@ -15,14 +15,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-# The paper's colours, and orange for its own stage II.
-COLOURS = {"proregen": "C2", "naive": "C0", "reweight": "C4", "published": "C1"}
+# The paper's colours, with orange for its own layers, and brown for ProReGen+.
+COLOURS = {"proregen": "C2", "plus": "C5", "naive": "C0", "reweight": "C4", "published": "C1"}
 CAUSAL = "C3"
 LINES = {
     "Naive": [NAIVE],
     "Re-weighted, at its better setting": [REWEIGHTED, SOFTER],
     "As published": [("published", "")],
-    "Ours": [("proregen", "")],
+    "ProReGen": [("proregen", "")],
+    "ProReGen+": [("plus", "")],
 }
 MARKS: dict[str, Any] = {"marker": "o", "markersize": 4, "capsize": 3}  # a short bar still shows
 GROUPS: dict[str, Any] = {"minority": MARKS, "unseen": {"marker": "x", "linestyle": ":"}}
@@ -99,7 +100,7 @@ def by_count(pooled: Pooled, preset: str) -> Figure:
         mark_copies(ax, pooled, preset, model)
     names = [name for name in LINES if name in legend]
     figure.legend(
-        [legend[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False
+        [legend[name] for name in names], names, loc="outside upper center", ncols=5, frameon=False
     )
     key = "Crosses: pairs that have none. Percentages: samples that are near copies."
     figure.supxlabel(f"Minority images in the training set. {key}")

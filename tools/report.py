@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gan
 import metrics
+from support import runs
 from support.errors import InputError
 from support.settings import BUILT_IN
 from support.show import Scores
@@ -26,7 +27,7 @@ from tools.rows import (
     run_folders,
 )
 
-FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen published naive reweight"
+FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen plus published naive reweight"
 GRID = [  # run_all.sh's, so that a cell without a run can say so
     ("cmnist", "vae", FIVE, f"{USUAL} chvae"),
     ("cmnist", "gan", FIVE, USUAL),
@@ -111,9 +112,9 @@ def grid_tables(pooled: Pooled, lines: list[list[Experiment]], features: str) ->
 
 def beside_the_paper(pooled: Pooled, preset: str) -> str:
     rows = []
-    for (where, changes, group, theirs), method in product(PAPER, ("published", "proregen")):
+    for (where, changes, group, theirs), method in product(PAPER, runs.TWO_STAGES):
         e = Experiment(preset, "cmnist", "0.95", "gan", method, changes)
-        if method == "proregen" and "single_stage" in changes:
+        if changes and method != "published":  # the ablations are of the paper's own layers
             continue
         ours = (cell(pooled.get(e, []), group, score, "inception") for score in SCORES)
         cells = (a if b is None else f"{a} [{b}]" for a, b in zip(ours, theirs, strict=True))
@@ -153,7 +154,7 @@ def draw_by_count(pooled: Pooled, preset: str, out: Path) -> str:
     return f"![Scores against the number of minority images]({name})"
 
 
-def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
+def write(pooled: Pooled, folders: list[Path], out: Path) -> None:
     from tools import plots  # here, so that main can first say that matplotlib is missing
 
     page = [TITLE + "\n" + INTRO]
@@ -177,8 +178,8 @@ def write(pooled: Pooled, runs: list[Path], out: Path) -> None:
         page.append("The GAN on cmnist at 95%, on Inception features. The paper's are in [ ].")
         page += [beside_the_paper(pooled, preset), "### Other runs"]
         page.append(other_runs(pooled, sorted(others)))
-    page += ["## Losses and grids"] if runs else []
-    for i, run in enumerate(runs):
+    page += ["## Losses and grids"] if folders else []
+    for i, run in enumerate(folders):
         e, seed = experiment_of(row := read(run)[-1]), row["settings"]["seed"]
         plots.losses_and_grid(run).savefig(out / f"run{i}.png")
         page.append(f"{e.title}: {e.dataset}, {e.corr}, {e.preset}, seed {seed}")

@@ -18,6 +18,7 @@ from tools import scripts
 ROWS = Path(__file__).resolve().parent.parent / "docs/results.jsonl"  # those that the docs quote
 NAMES = {
     "proregen": "ProReGen-{}",
+    "plus": "ProReGen+ {}",
     "published": "Published {}",
     "edit": "Our editor",
     "naive": "Naive {}",
@@ -56,14 +57,15 @@ def in_the_grid(e: Experiment) -> Experiment:
 
 
 def experiment_of(row: Scores) -> Experiment:
-    stored, is_old = row["settings"], row["format"] < runs.FORMAT
+    is_old = row["format"] < runs.FORMAT
+    stored = old_runs.in_todays_terms(row) if is_old else row["settings"]
     choice, script = choice_of(stored), scripts.of_run(stored)
     usual = script.preset(choice.preset, choice.dataset)
-    s = runs.settings_from(usual, old_runs.in_todays_terms(stored) if is_old else stored)
+    s = runs.settings_from(usual, stored)
     same = {"features", "save_every", "reader", *script.unused}  # which change no weight or sample
     changes = runs.changes(replace(s, **{key: getattr(usual, key) for key in same}), usual)
     if is_old and old_runs.is_outdated(row):
-        changes = [f"format {row['format']}", *old_runs.variant_of(stored), *changes]
+        changes = [f"format {row['format']}", *old_runs.variant_of(row["settings"]), *changes]
     changes += [runs.code_label(row)] if row.get("is_of_other_code") else []
     method = "edit" if s.model == "edit" else s.method
     return Experiment(
@@ -79,8 +81,8 @@ def code_of(method: str, model: str) -> str:
 def is_of_other_code(row: Scores) -> bool:
     """In either stage. Ours and the published method may lend each other a stage I."""
     method, model = row["settings"]["method"], row["settings"]["model"]
-    is_shared = method in ("proregen", "published") and model not in ("edit", "continuous")
-    lenders = {code_of(m, model) for m in (("proregen", "published") if is_shared else [method])}
+    is_shared = method in runs.TWO_STAGES and model not in ("edit", "continuous")
+    lenders = {code_of(m, model) for m in (runs.TWO_STAGES if is_shared else [method])}
     is_same = row.get("code") in (None, code_of(method, model))
     return not is_same or row.get("stage1_code") not in (None, *lenders)
 

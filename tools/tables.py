@@ -44,9 +44,8 @@ def headline(pooled: Pooled) -> str:
     columns = {
         "Naive": claims.NAIVE,
         "Re-weighted": claims.REWEIGHTED,
-        "Softly re-weighted": claims.SOFTER,
-        "As published": ("published", ""),
-        "**Ours**": ("proregen", ""),
+        "**ProReGen**": ("proregen", ""),
+        "ProReGen+": ("plus", ""),
     }
     rows = []
     for score in BOTH:
@@ -98,27 +97,25 @@ def worst_seeds(pooled: Pooled) -> str:
     return report.table(header, lines) if lines else "Not run."
 
 
-def photos(pooled: Pooled) -> str:
-    """A line for each of our runs on photos, with its rivals beside it, each at its worst seed."""
+def side_by_side(pooled: Pooled) -> str:
+    """A line for each set and family, with a column for each method, at its worst seed."""
+    methods = {"naive": "Naive", "reweight": "Re-weighted", "published": "As published"}
+    methods |= {"proregen": "ProReGen", "plus": "ProReGen+"}
     lines = []
-    for e, ours in sorted(pooled.items()):
-        if e.method != "proregen" or not e.dataset.startswith(("ccifar", "celeba")):
-            continue
+    for e in sorted({e._replace(method="") for e in pooled if e.method == "plus"}):
         cells = []
-        for method in "naive", "reweight", "published", "proregen":
+        for method in methods:
             rows = pooled.get(e._replace(method=method), [])
             scores = "/".join(worst(rows, "minority", score) for score in BOTH)
-            cells.append(f"{scores} ({len(seeds_of(rows))})" if rows else "")
-        copies = worst(ours, "minority", "memorisation")
+            cells.append(f"{scores} ({len(seeds_of(rows))})" if rows else "not run")
         family = claims.FAMILIES[e.model] + (", unguided" if e.changes else "")
-        lines.append([set_of(e), family, *cells, real_images(ours), copies])
-    header = ["Set", "Family", "Naive", "Re-weighted", "As published", "Ours", "Real", "Our copies"]
-    return report.table(header, lines)
+        lines.append([set_of(e), family, *cells, real_images(pooled[e._replace(method="plus")])])
+    return report.table(["Set", "Family", *methods.values(), "Real"], lines)
 
 
 def against_reweighting(pooled: Pooled) -> str:
-    """Ours beside the better re-weighting in each score, wherever both were run."""
-    sides, lines = ([("proregen", "")], [claims.REWEIGHTED, claims.SOFTER]), []
+    """ProReGen+ beside the better re-weighting in each score, wherever both were run."""
+    sides, lines = ([("plus", "")], [claims.REWEIGHTED, claims.SOFTER]), []
     columns = {
         "Correctness": ("minority", "correctness"),
         "Coverage": ("minority", "coverage"),
@@ -142,13 +139,13 @@ def lead(ours: list[float], theirs: list[float]) -> str:
 
 
 def departures(pooled: Pooled) -> str:
-    """Ours, and then ours with a setting changed, as means over the seeds that both have."""
+    """ProReGen+, without and with a setting changed, as means over the seeds that both have."""
     lines = []
     for e in sorted(pooled, key=lambda e: (e.model, e.changes, e)):
         changes = e.changes.split(", ")
         shorter = "".join(c for c in changes if c.startswith("steps1="))  # on both sides
         taken_out = ", ".join(c for c in changes if c != shorter)
-        if e.method != "proregen" or e.model not in claims.FAMILIES or not taken_out:
+        if e.method != "plus" or not taken_out:
             continue
         sides = pooled.get(e._replace(changes=shorter), []), pooled[e]
         if not (shared := seeds_of(sides[0]) & seeds_of(sides[1])):
@@ -223,11 +220,14 @@ def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
     usual = {e: rows for e, rows in pooled.items() if not e.changes}
     unguided = {e: rows for e, rows in pooled.items() if e.changes == "guidance=1.0"}
-    ours = {e: rows for e, rows in usual.items() if (e.method, e.dataset) == ("proregen", "cmnist")}
+    photos = {e: r for e, r in (usual | unguided).items() if e.dataset[:2] in ("cc", "ce")}
+    zigzags = {e: r for e, r in usual.items() if (e.dataset, e.corr) == ("mnistcorr", "0.99")}
+    ours = {e: r for e, r in usual.items() if e.dataset == "cmnist" and e.corr.startswith("0.99")}
     tables = {
         "headline": headline(pooled),
-        "ours": worst_seeds({e: rows for e, rows in ours.items() if len(seeds_of(rows)) > 1}),
-        "photos": photos(usual | unguided),
+        "ours": worst_seeds({e: r for e, r in ours.items() if e.method in ("proregen", "plus")}),
+        "zigzags": side_by_side(zigzags),
+        "photos": side_by_side(photos),
         "rival": against_reweighting(pooled),
         "continuous": continuous(pooled),
         "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
