@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 UNUSED = {field.name for field in fields(settings.Choice)} - {"preset", "seed"}
-UNUSED |= {"features", "width_res", "groups", "gate_boost", "for_photos"}
+UNUSED |= {"features", "width_res", "kernel", "groups", "gate_boost", "for_photos"}
 CELLS = 9  # a side of grid.png
 SIDE, MARGIN = 480, 56  # of set.png's plot, in pixels
 

@@ -22,13 +22,8 @@ from support.errors import InputError
 from support.settings import Options
 
 FAMILIES: dict[str, Any] = {"vae": plus_vae, "gan": plus_gan, "ddpm": plus_ddpm}
-UNUSED = {
-    "width_res",
-    "groups",
-    "gate_boost",
-    "for_photos",
-    "few_images",
-}  # of the scripts' settings
+# The settings of the scripts' own stage II.
+UNUSED = {"width_res", "kernel", "groups", "gate_boost", "for_photos", "few_images"}
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:

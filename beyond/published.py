@@ -30,7 +30,7 @@ import ddpm
 import gan
 import metrics
 import vae
-from beyond import plus_ddpm, plus_gan, plus_vae
+from beyond import plus, plus_ddpm, plus_gan, plus_vae
 from data import Labels, Layout, Split
 from metrics import II, Share, Weight
 from support import flags, runs
@@ -234,13 +234,6 @@ HEADS: dict[str, Callable] = {
     "gan": gan.train_heads,
     "ddpm": ddpm.train_heads,
 }
-UNUSED = {
-    "width_res",
-    "groups",
-    "gate_boost",
-    "for_photos",
-    "few_images",
-}  # of the scripts' settings
 
 
 def preset(model: str, name: str, dataset: str) -> Any:
@@ -272,12 +265,12 @@ def script(method: str | None, model: str | None) -> metrics.Script:
     if model not in MODELS:
         raise InputError(f"give --model ({', '.join(MODELS)}), or --sample RUN.")
     family, make = MODELS[model]
-    unused = UNUSED & asdict(family.Settings()).keys()
+    unused = plus.UNUSED & asdict(family.Settings()).keys()
     return metrics.Script(partial(preset, model), make, train, (family, gan), unused)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.parser_for(__doc__, Options, *SETTINGS, hidden=UNUSED)
+    parser = flags.parser_for(__doc__, Options, *SETTINGS, hidden=plus.UNUSED)
     words = sys.argv[1:] if argv is None else argv
     values = vars(parser.parse_args(words))
     script(*runs.method_and_model(values, ["published"])).execute(values, words)
