@@ -24,7 +24,7 @@ import metrics
 import vae
 from data import Labels, Layout, Split, to_float
 from metrics import II, Count
-from support import flags, runs
+from support import commands, flags
 from support.errors import InputError
 from support.settings import Options, marked
 
@@ -50,7 +50,7 @@ class Naive(nn.Module):
         super().__init__()
         self.layout, self.s = layout, s
         n_c = layout.n1 + layout.n2 + layout.n_extra
-        self.mjr = FAMILIES[s.model].Backbone(layout, s, lambda x: condition(x, layout), n_c)
+        self.mjr = FAMILIES[s.model].Backbone(layout, s, partial(condition, layout=layout), n_c)
 
     def sample(self, x: Labels) -> Tensor:
         return self.mjr.sample(x)
@@ -83,16 +83,20 @@ class Reweighted(Naive):
 # What both causal methods rest on: classifiers, which know only the biased training set
 
 
+def classifier(channels: int, size: int, classes: int) -> nn.Sequential:
+    net = nn.Sequential()
+    for c_in, c_out in pairwise([channels, 16, 32, 64]):
+        net.extend([nn.Conv2d(c_in, c_out, 4, 2, 1), nn.LeakyReLU(0.2)])
+    return net.extend([nn.Flatten(), nn.Linear(64 * (size // 8) ** 2, classes)])
+
+
 class Classifiers(nn.Module):
     """A small network for each attribute."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.x1, self.x2 = nn.Sequential(), nn.Sequential()
-        for net, n in (self.x1, layout.n1), (self.x2, layout.n2):
-            for c_in, c_out in pairwise([layout.channels, 16, 32, 64]):
-                net.extend([nn.Conv2d(c_in, c_out, 4, 2, 1), nn.LeakyReLU(0.2)])
-            net.extend([nn.Flatten(), nn.Linear(64 * (layout.size // 8) ** 2, n)])
+        self.x1 = classifier(layout.channels, layout.size, layout.n1)
+        self.x2 = classifier(layout.channels, layout.size, layout.n2)
 
     def forward(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.x1(y), self.x2(y)
@@ -125,7 +129,7 @@ def hvae_preset(name: str, dataset: str) -> HVAESettings:
     """The VAE's width and rate, and about as many steps."""
     s = vae.preset(name, dataset)
     steps1, steps2 = {"demo": (1500, 1000), "small": (4000, 3000), "paper": (15_000, 3000)}[name]
-    own = HVAESettings(width=s.width, steps1=steps1, lr=s.lr, steps2=steps2)
+    own = HVAESettings(dataset=dataset, width=s.width, steps1=steps1, lr=s.lr, steps2=steps2)
     return replace(own, preset=s.preset, samples=s.samples, features=s.features)
 
 
@@ -338,8 +342,8 @@ METHODS = {"naive": Naive, "reweight": Reweighted, "chvae": CausalHVAE, "causalg
 OWN_FAMILY = {"chvae": "vae", "causalgan": "gan"}
 
 
-def train(model: Naive | CausalHVAE, images: Split, s: Any, run: metrics.Run) -> None:
-    model.fit(images, run)
+def train(model: Naive | CausalHVAE, images: Split, s: Any, run: metrics.Run | None = None) -> None:
+    model.fit(images, run or metrics.Run(model, s))
 
 
 def family_preset(method: str, model: str, name: str, dataset: str) -> Any:
@@ -356,19 +360,17 @@ def script(method: str | None, model: str | None) -> metrics.Script:
             f"{method} has no --model {model}. Use {OWN_FAMILY.get(method, 'vae, gan or ddpm')}."
         )
     if method == "chvae":
-        return metrics.Script(hvae_preset, CausalHVAE, train, uses=(vae, gan))
+        return metrics.Script(hvae_preset, CausalHVAE, train)
     unused = marked(FAMILIES[own].Settings, "stage II") - {"steps2"}
     preset = partial(family_preset, method, own)
-    return metrics.Script(
-        preset, METHODS[method], train, (FAMILIES[own],), unused, has_stage_two=False
-    )
+    return metrics.Script(preset, METHODS[method], train, unused=unused, has_stage_two=False)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.parser_for(__doc__, Options, *(family.Settings for family in FAMILIES.values()))
     words = sys.argv[1:] if argv is None else argv
     values = vars(parser.parse_args(words))
-    script(*runs.method_and_model(values, METHODS)).execute(values, words)
+    script(*commands.method_and_model(values, METHODS)).execute(values, words)
 
 
 if __name__ == "__main__":

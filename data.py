@@ -7,7 +7,7 @@ prints the count of each attribute pair, and writes train.png and train.npz. See
 """
 
 import math
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, pairwise
@@ -15,15 +15,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
-from support import files, flags, show, sources
+from support import preview, show, sources
 from support.errors import InputError, exit_on_error
-from support.settings import BUILT_IN, MAX_SAMPLES, Choice, default_data_dir, settled
+from support.settings import BUILT_IN, Choice, default_data_dir, settled
+from support.show import to_uint8 as to_uint8  # "as" marks what others use
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.utils import make_grid
 
 # ------------------------------------------------------------------------------------------------
 # What every dataset provides, and what a model may know of it
@@ -54,6 +53,9 @@ class Labels:
 
     def join(self: L, other: L) -> L:
         return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
+
+    def showing(self, images: Tensor) -> "Split":
+        return Split(self.x1, self.x2, self.extra, images)
 
     def draw(self: L, n: int) -> L:
         """n random rows, chosen on the device that holds them."""
@@ -106,6 +108,19 @@ class Layout:
 
     def counts(self, labels: Labels) -> Tensor:
         return self.pair(labels).bincount(minlength=self.n1 * self.n2).view(self.n1, self.n2)
+
+    def turn(self, labels: Labels) -> Tensor:
+        """For each row, how many earlier rows have its pair."""
+        return rank_within(self.pair(labels))
+
+    def asking_for(self, pairs: Tensor) -> Labels:
+        """Labels for these values of `pair`, with end points where the dataset has them."""
+        x1, x2 = pairs // self.n2, pairs % self.n2
+        extra = end_points(x2, fixed_rng()) if self.n_extra else torch.empty(len(x1), 0)
+        return Labels(x1, x2, extra)
+
+    def every_pair(self, times: int) -> Labels:
+        return self.asking_for(torch.arange(self.n1 * self.n2).repeat_interleave(times))
 
     def evened(self, labels: L, enough: int) -> L:
         """Each pair cut to `enough` rows, or to the rarest's count if that is more. 0 keeps all."""
@@ -167,15 +182,12 @@ class Dataset:
     files: tuple[str, ...] = ()  # of a folder: each training image's path within it
     notes: tuple[str, ...] = ()  # of a folder: what was understood, and warnings
     groups: Tensor | None = None  # of a folder: held-out images of one number belong together
+    listed: str = ""  # of a folder: each file with its labels, its side and its group, as JSON
 
 
 def to_float(images: Tensor) -> Tensor:
     """uint8 to [-1, 1], the range that every network works in."""
     return images / 127.5 - 1
-
-
-def to_uint8(y: Tensor) -> Tensor:
-    return ((y + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -434,62 +446,10 @@ def celeba(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
 
 
 # ------------------------------------------------------------------------------------------------
-# The user's own images, in which the majority has to be found
-
-
-def reader() -> ModuleType:
-    """It is imported here, so that a run on a built-in set never loads it."""
-    from support.own import folder
-
-    return folder
-
-
-def thinned(counts: Tensor, pairing: Tensor, choice: Choice) -> Tensor:
-    """How many images each pair keeps, so that the set has this strength."""
-    if choice.corr == "balanced":
-        return counts.clamp(max=counts[counts > 0].min())
-    is_usual = torch.arange(counts.shape[1]) == pairing[:, None]
-    majority, minority = int(counts[is_usual].sum()), int(counts[~is_usual].sum())
-    corr = strength(choice, balanced=0.0)
-    wanted = round(majority * (1 - corr) / corr)
-    if wanted > minority:
-        raise InputError(
-            f"the majority is {majority / (majority + minority):.2%} of the images already, and "
-            f"--corr {corr} can only drop minority images. Raise it, or leave it out."
-        )
-    # Each rare pair shrinks in proportion. Rounding the running total keeps the sum exact.
-    total = (counts * ~is_usual).flatten().cumsum(0) * wanted // max(minority, 1)
-    return torch.where(is_usual, counts, total.diff(prepend=total.new_zeros(1)).view_as(counts))
-
-
-def own_images(choice: Choice, data_dir: Path, rng: torch.Generator) -> Dataset:
-    own = reader().read(choice, data_dir / "cache")
-    everything = Split(own.x1, own.x2, torch.empty(len(own.x1), 0), own.images)
-    size = own.images.shape[-1]
-    layout = Layout(own.attributes, own.names[0], own.names[1], (), channels=3, size=size)
-    layout = replace(layout, source=own.source, levels=own.levels)
-    train, whole = own.train, everything[own.train]
-    pairing = layout.counts(whole).argmax(1)  # each x1's commonest x2
-    if choice.corr != "natural":
-        train = train[at_most(thinned(layout.counts(whole), pairing, choice), whole, rng)]
-    # --balance evens out what the user has for training: with no split given, the whole folder.
-    is_whole = not own.has_split and choice.corr == "natural"
-    have = layout.counts(everything if is_whole else everything[train]).flatten()
-    return Dataset(
-        replace(layout, pairing=tuple(pairing.tolist()), have=tuple(have.tolist())),
-        train=everything[train],
-        oracle_train=whole,
-        held_out=everything[own.held],
-        files=tuple(own.files[i] for i in train.tolist()),
-        notes=own.notes,
-        groups=own.groups[own.held],
-    )
-
-
-# ------------------------------------------------------------------------------------------------
 # Choosing a dataset
 
-BUILDERS = {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
+BUILDERS = BUILT_IN  # a set that is entered here becomes a choice of --dataset
+BUILDERS |= {"cmnist": cmnist, "mnistcorr": mnistcorr, "ccifar": ccifar, "celeba": celeba}
 
 
 def strength(choice: Choice, balanced: float) -> float:
@@ -522,13 +482,15 @@ def without_pairs(dataset: Dataset, share: float, seed: int) -> Dataset:
     return replace(dataset, layout=layout, train=train[stays], files=names)
 
 
-def load(choice: Choice, data_dir: Path | None = None) -> Dataset:
-    """The seed draws the training set, and nothing else."""
+def load(choice: Choice, data_dir: Path | None = None, run: Path | None = None) -> Dataset:
+    """The seed draws the training set, and nothing else. Own images are as `run` lists them."""
     choice, rng = settled(choice), torch.Generator().manual_seed(choice.seed)
-    is_own = choice.dataset not in BUILT_IN
-    dataset = BUILDERS.get(choice.dataset, own_images)(choice, data_dir or default_data_dir(), rng)
-    if choice.swap and not is_own:
-        dataset = swapped(dataset)
+    data_dir, is_own = Path(data_dir or default_data_dir()), choice.dataset not in BUILDERS
+    if is_own:
+        dataset = reader().load(choice, data_dir, rng, run, data=sys.modules[__name__])
+    else:
+        dataset = BUILDERS[choice.dataset](choice, data_dir, rng)
+        dataset = swapped(dataset) if choice.swap else dataset
     layout, train = dataset.layout, dataset.train
     if isinstance(choice.corr, float) and layout.is_majority(train).all():
         raise InputError(f"--corr {choice.corr} leaves no minority image in {len(train):,}.")
@@ -541,169 +503,26 @@ def load(choice: Choice, data_dir: Path | None = None) -> Dataset:
     return dataset
 
 
-def warnings_of_gaps(dataset: Dataset) -> list[str]:
-    """One that names the pairs with no training image, if there are any."""
-    layout = dataset.layout
-    empty = [layout.name(*pair) for pair in (layout.counts(dataset.train) == 0).nonzero().tolist()]
-    if not empty:
-        return []
-    others = f" or {len(empty) - 5} other pairs" if len(empty) > 5 else ""
-    return [
-        f"warning: no training image shows {', '.join(empty[:5])}{others}. "
-        "A model can only guess at such a pair, and it is scored as unseen."
-    ]
+def reader() -> ModuleType:
+    """It is imported here, so that a run on a built-in set never loads it."""
+    from support.own import dataset
 
-
-def cramers_v(counts: Tensor) -> float:
-    """How strongly two attributes go together, from 0 to 1, less what chance gives a small set."""
-    n, (rows, columns) = int(counts.sum()), counts.shape
-    expected = counts.sum(1, keepdim=True) * counts.sum(0) / n
-    chi_square = float(((counts - expected).square() / expected).nansum())
-    return math.sqrt(max(chi_square - (rows - 1) * (columns - 1), 0) / n / (min(rows, columns) - 1))
-
-
-def describe(dataset: Dataset) -> str:
-    """The count of each pair, what m(x1) finds in them, and what a user should know of that."""
-    layout, train = dataset.layout, dataset.train
-    counts, majority = layout.counts(train), int(layout.is_majority(train).sum())
-    table = [["", *layout.x2_names, "m(x1)"]]
-    for name, row, usual in zip(layout.x1_names, counts.tolist(), layout.pairing, strict=True):
-        table.append([name, *map(str, row), layout.x2_names[usual]])
-    width = 2 + max(len(cell) for row in table for cell in row)
-    lines = [
-        *dataset.notes,
-        "Training images by {} (rows) and {} (columns)".format(*layout.attributes),
-        *("".join(cell.rjust(width) for cell in row) for row in table),
-        f"{majority} majority, {len(train) - majority} minority; {len(dataset.held_out)} held out",
-    ]
-    lines += warnings_of_gaps(dataset)
-    for i, names in enumerate((layout.x1_names, layout.x2_names)):
-        key = [f"{a} is {b}" for a, b in zip(layout.words(i), names, strict=True) if a[0] == "#"]
-        lines += [f"In pictures, {', '.join(key)}"] * bool(key)
-    if cramers_v(counts) < 0.2:
-        lines.append(
-            "warning: {} and {} are hardly correlated. ".format(*layout.attributes)
-            + "An ordinary model, such as the naive baseline, is likely to do better."
-        )
-    return "\n".join(lines)
-
-
-# ------------------------------------------------------------------------------------------------
-# What to ask a model for
-
-
-def asking_for(layout: Layout, pairs: Tensor) -> Labels:
-    """Labels for these values of Layout.pair, with end points where the dataset has them."""
-    x1, x2 = pairs // layout.n2, pairs % layout.n2
-    extra = end_points(x2, fixed_rng()) if layout.n_extra else torch.empty(len(x1), 0)
-    return Labels(x1, x2, extra)
-
-
-def every_pair(layout: Layout, times: int) -> Labels:
-    return asking_for(layout, torch.arange(layout.n1 * layout.n2).repeat_interleave(times))
-
-
-def index_of(typed: object, layout: Layout, attribute: int) -> int:
-    """The value of x1 (0) or x2 (1) that a user means, by its name or its word."""
-    names, words = (layout.x1_names, layout.x2_names)[attribute], layout.words(attribute)
-    if (name := flags.tidy(str(getattr(typed, "tolist", lambda: typed)()))) in names:
-        return names.index(name)
-    for known in names, words:
-        if (cores := list(map(flags.core, known))).count(flags.core(name)) == 1:
-            return cores.index(flags.core(name))
-    choices = (a if a == b else f"{a} or {b}" for a, b in zip(names, words, strict=True))
-    raise InputError(f"--x{attribute + 1} {name} is out of range. Choose: {', '.join(choices)}.")
-
-
-def request(layout: Layout, x1: object, x2: object, n: int, only_rare: bool = False) -> Labels:
-    """n labels with the named values. An attribute that is None takes each value in turn."""
-    if not 0 < n <= MAX_SAMPLES:
-        raise InputError(f"ask for 1 to {MAX_SAMPLES:,} images, not {n}.")
-    asked = every_pair(layout, 1)
-    if x1 is not None:
-        asked = asked[asked.x1 == index_of(x1, layout, 0)]
-    if x2 is not None:
-        asked = asked[asked.x2 == index_of(x2, layout, 1)]
-    pairs = layout.pair(asked[~layout.is_majority(asked)] if only_rare else asked)
-    if len(pairs) == 0:
-        raise InputError(f"--x2 {x2} is what {x1 or 'every x1'} usually has. Name another value.")
-    return asking_for(layout, pairs[torch.arange(n) % len(pairs)])
-
-
-def balance(layout: Layout) -> Labels:
-    """What brings every pair up to the largest one."""
-    missing = max(layout.have) - torch.tensor(layout.have)
-    if not 0 < missing.sum() <= MAX_SAMPLES:
-        raise InputError(
-            f"evening the set out takes {int(missing.sum()):,} images, and one command draws 1 to "
-            f"{MAX_SAMPLES:,}. Use --x1, --x2 and --samples instead of --balance."
-        )
-    return asking_for(layout, torch.repeat_interleave(missing))
-
-
-# ------------------------------------------------------------------------------------------------
-# Labelled images as files
-
-
-def save_npz(path: Path, split: Split) -> None:
-    images = split.images.permute(0, 2, 3, 1).numpy()  # (N, H, W, C), as image libraries expect
-    files.save_arrays(path, images=images, x1=split.x1.numpy(), x2=split.x2.numpy())
+    return dataset
 
 
 def load_samples(path: Path, layout: Layout, is_indexed: bool = True) -> Split:
     """An .npz, or a labelled folder such as --sample writes, in a dataset's own terms."""
-    names, shape = [layout.x1_names, layout.x2_names], (layout.channels, layout.size, layout.size)
-    images, x1, x2 = reader().read_samples(path, layout.attributes, names, shape, is_indexed)
+    images, x1, x2 = reader().read_samples(path, layout, is_indexed)
     return Split(x1, x2, torch.empty(len(x1), 0), images)
 
 
-def cells_of(labels: Labels, layout: Layout) -> Iterator[dict[str, str]]:
-    """Each row's two values, under their attributes' names."""
-    first, second = layout.attributes
-    for x1, x2 in zip(labels.x1.tolist(), labels.x2.tolist(), strict=True):
-        yield {first: layout.x1_names[x1], second: layout.x2_names[x2]}
-
-
-SHOWN = 30  # images of each x1
-
-
-def holds_a_preview(out: Path) -> bool:
-    try:
-        with np.load(out / "train.npz") as file, Image.open(out / "train.png") as picture:
-            side = file["images"].shape[1]
-            return set(file) == {"images", "x1", "x2"} and picture.width == SHOWN * (side + 2) + 2
-    except Exception:  # other people's files fail in many different ways
-        return False
-
-
-def save_preview(out: Path, dataset: Dataset, seed: int) -> None:
-    """A row of random images for each x1, so that the minority is as rare as it is in training."""
-    if not holds_a_preview(out):
-        files.refuse_to_overwrite(out, ["train.png", "train.npz"])
-    train = dataset.train
-    rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
-    shown = train[rows[rank_within(train.x1[rows]) < SHOWN]]
-    cells = shown.images.new_zeros(dataset.layout.n1, SHOWN, *shown.images.shape[1:])
-    cells[shown.x1, rank_within(shown.x1)] = shown.images
-    out.mkdir(parents=True, exist_ok=True)
-    save_npz(out / "train.npz", train)
-    files.save_picture(out / "train.png", show.to_picture(make_grid(cells.flatten(0, 1), SHOWN)))
-
-
-@dataclass(frozen=True)
-class Options:
-    out: Path = Path("preview")  # default: preview/
-    data_dir: Path | None = None  # downloads and caches
+def picture(dataset: Dataset) -> Image.Image:
+    """A row of random training images for each x1."""
+    return preview.picture(dataset)
 
 
 def main(argv: list[str] | None = None) -> None:
-    given = vars(flags.parser_for(__doc__, Options, Choice).parse_args(argv))
-    where, which = flags.checked(given, Options, Choice)
-    options, choice = Options(**where), Choice(**which)
-    dataset = load(choice, options.data_dir)
-    print(describe(dataset))
-    save_preview(options.out, dataset, choice.seed)
-    print(f"Wrote train.png and train.npz in {options.out}")
+    preview.main(__doc__, load, argv)
 
 
 if __name__ == "__main__":

@@ -68,8 +68,8 @@ PRESETS = {
 def preset(name: str, dataset: str) -> Settings:
     """PRESETS is for digits. Photos need more guidance, and most of them have grain to learn."""
     if dataset in ("cmnist", "mnistcorr"):
-        return PRESETS[name]
-    s = replace(PRESETS[name], guidance=3.0)
+        return replace(PRESETS[name], dataset=dataset)
+    s = replace(PRESETS[name], dataset=dataset, guidance=3.0)
     if dataset != "celeba":  # faces are smooth. Grain is settled at finer levels, in more steps
         s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, sample_steps=max(32, s.sample_steps))
     if name == "paper":  # Table 11's 9.9M and 23M parameters
@@ -413,8 +413,9 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
         run.log(step(minority.draw(s.batch2), lr_res * schedule(i, s.steps2)))
 
 
-def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run | None = None) -> None:
     """Section 4.1: the whole method."""
+    run = run or metrics.Run(model, s)  # a command gives one that also saves and resumes
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
     minority = images[~is_majority].to(run.device)

@@ -46,10 +46,9 @@ class Settings(metrics.RunSettings):
     lr_g: float = 2e-3
     lr_d: float = 1e-3
     ema: Share = 0.99  # samples come from this moving average of the backbone's weights
-    steps2: II[Count] = 3000
+    steps2: II[Count] = 2000
     batch2: II[int] = 8
     width_res: II[Literal[16, 32, 64]] = 32  # of G_res's first block; the second has half as many
-    kernel: II[Literal[1, 3]] = 1  # of the heads' blocks. A colour can be changed pixel by pixel
     groups: II[Literal[1, 8]] = 1  # of their norm. In small groups it would erase a digit's colour
     gate_boost: II[float] = 4.0  # their gates learn this many times as fast as their other weights
     for_photos: II[bool] = False  # the heads have skips, and a 3 × 3 last layer
@@ -62,9 +61,9 @@ class Settings(metrics.RunSettings):
 DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, spread=0.7)
 PAPER = Settings(preset="paper", latent=144, width_g=128, width_d=64, lr_g=1e-3, lr_d=5e-4)
 PRESETS = {
-    "demo": replace(DEMO, samples=2000),
+    "demo": replace(DEMO, steps2=1500, batch2=16, lr_res=4e-3, lr_d_res=4e-3, samples=2000),
     "small": Settings(),
-    "paper": replace(PAPER, steps1=6000, batch2=16, samples=25_000, features="inception"),
+    "paper": replace(PAPER, steps1=6000, batch2=32, samples=25_000, features="inception"),
 }
 
 
@@ -72,8 +71,8 @@ def preset(name: str, dataset: str) -> Settings:
     """PRESETS is for Colored-MNIST. As in the paper, another set may have other heads."""
     if dataset == "cmnist":
         return PRESETS[name]
-    s = replace(PRESETS[name], two_colours=False, kernel=3, groups=8)
-    s = replace(s, steps2=s.steps2 // 2, batch2=2 * s.batch2)
+    s = replace(PRESETS[name], dataset=dataset, two_colours=False, groups=8)
+    s = replace(s, steps2=1500, batch2=16) if name == "small" else s
     if dataset == "mnistcorr":
         return replace(s, styles=32, spread=0.7)
     s = replace(s, for_photos=True, gate_boost=10.0, steps1=30_000 if name == "paper" else s.steps1)
@@ -213,8 +212,7 @@ class GatedBlock(nn.Module):
 
     def __init__(self, c_in: int, c_out: int, n_c: int, s: Settings) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(c_in, c_out, s.kernel, padding=s.kernel // 2)
-        self.norm = nn.GroupNorm(s.groups, c_out)
+        self.conv, self.norm = nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(s.groups, c_out)
         self.W, self.boost = nn.Parameter(torch.zeros(n_c, c_out)), s.gate_boost
         self.skip = nn.Conv2d(c_in, c_out, 1) if s.for_photos else None
 
@@ -386,8 +384,9 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
         run.log(step(minority.draw(s.batch2), falling(i, s.steps2), ema, with_r1))
 
 
-def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run | None = None) -> None:
     """Section 4.1: the whole method."""
+    run = run or metrics.Run(model, s)  # a command gives one that also saves and resumes
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
     minority = images[~is_majority].to(run.device)

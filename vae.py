@@ -46,7 +46,6 @@ class Settings(metrics.RunSettings):
     steps2: II[Count] = 1500
     batch2: II[int] = 16
     width_res: II[Literal[16, 32, 64]] = 32  # of G_res's first block; the second has half as many
-    kernel: II[Literal[1, 3]] = 3  # of the heads' blocks
     groups: II[Literal[1, 8]] = 1  # of their norm. In small groups it would erase a digit's colour
     gate_boost: II[float] = 4.0  # their gates learn this many times as fast as their other weights
     for_photos: II[bool] = False  # the heads have skips, and a 3 × 3 last layer
@@ -66,7 +65,13 @@ def preset(name: str, dataset: str) -> Settings:
     """PRESETS is for Colored-MNIST. As in the paper, another set may have other heads."""
     if dataset == "cmnist":
         return PRESETS[name]
-    return replace(PRESETS[name], two_colours=False, groups=8, for_photos=dataset != "mnistcorr")
+    return replace(
+        PRESETS[name],
+        dataset=dataset,
+        two_colours=False,
+        groups=8,
+        for_photos=dataset != "mnistcorr",
+    )
 
 
 # ------------------------------------------------------------------------------------------------
@@ -188,8 +193,7 @@ class GatedBlock(nn.Module):
 
     def __init__(self, c_in: int, c_out: int, n_c: int, s: Settings) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(c_in, c_out, s.kernel, padding=s.kernel // 2)
-        self.norm = nn.GroupNorm(s.groups, c_out)
+        self.conv, self.norm = nn.Conv2d(c_in, c_out, 3, 1, 1), nn.GroupNorm(s.groups, c_out)
         self.W, self.boost = nn.Parameter(torch.zeros(n_c, c_out)), s.gate_boost
         self.skip = nn.Conv2d(c_in, c_out, 1) if s.for_photos else None
 
@@ -341,8 +345,9 @@ def train_heads(model: ProReGen, terms: Terms, draw: Draw, s: Settings, run: met
         run.log(step(draw(s.batch2), s.lr_res * schedule(i, s.steps2)))
 
 
-def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run) -> None:
+def train(model: ProReGen, images: Split, s: Settings, run: metrics.Run | None = None) -> None:
     """Section 4.1: the whole method."""
+    run = run or metrics.Run(model, s)  # a command gives one that also saves and resumes
     is_majority = model.layout.is_majority(images)
     majority = images[is_majority].to(run.device)
     minority = images[~is_majority].to(run.device)

@@ -139,8 +139,12 @@ class ProReGen(nn.Module):
     def __init__(self, layout: Layout, s: Settings) -> None:
         super().__init__()
         self.register_buffer("m", torch.zeros(s.degree + 1))
-        self.mjr = vae.Backbone(layout, s, lambda x: soft_one_hot(x.x1), KNOTS)
+        self.mjr = vae.Backbone(layout, s, self.slant, KNOTS)
         self.res = nn.ModuleDict({"G": Head(layout), "E": Head(layout)})
+
+    @staticmethod
+    def slant(x: Labels) -> Tensor:
+        return soft_one_hot(x.x1)
 
     def usual(self, x: Labels) -> Tensor:
         return powers(x.x1, len(self.m)) @ self.m  # m(x1), which is x2 - γ
@@ -211,14 +215,15 @@ def preset(method: Any, name: str, dataset: str) -> Settings:
     return replace(PRESETS[name], method=method)
 
 
-def script(method: str | None) -> continuous_files.Script:
+def script(method: str | None) -> metrics.Script:
     """The flags, the run's folder, the scores and the pictures."""
     is_rival = method in ("naive", "reweight")
-    return continuous_files.Script(
+    return metrics.Script(
         partial(preset, method if is_rival else "proregen"),
         Rival if is_rival else ProReGen,
         train_rival if is_rival else train,
-        uses=(vae, slanted),
+        continuous_files.TASK,
+        options=continuous_files.Options,
         unused=continuous_files.UNUSED | ({"batch2", "lr_res"} if is_rival else set()),
         has_stage_two=not is_rival,
     )

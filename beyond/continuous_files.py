@@ -3,24 +3,24 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import data
 import metrics
 from beyond import slanted
-from data import Labels, Split
-from support import code_hash, devices, files, flags, runs, settings, show
+from data import Dataset, Labels, Layout
+from support import commands, devices, files, flags, runs, settings, show
+from support.commands import Command
 from support.errors import InputError
-from support.notebook import Notebook
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 UNUSED = {field.name for field in fields(settings.Choice)} - {"preset", "seed"}
-UNUSED |= {"features", "width_res", "kernel", "groups", "gate_boost", "for_photos"}
+UNUSED |= {"features", "width_res", "groups", "gate_boost", "for_photos"}
 CELLS = 9  # a side of grid.png
 SIDE, MARGIN = 480, 56  # of set.png's plot, in pixels
 
@@ -62,106 +62,92 @@ def draw_set(train: Labels, m: Tensor) -> Image.Image:
     return picture
 
 
-def draw_grid(sampler: metrics.Sampler, seed: int, device: torch.device) -> Image.Image:
-    """The whole plane, laid out as in set.png. A column shares its z."""
-    ticks = torch.linspace(-1, 1, CELLS)
-    rows = (slanted.labels(ticks, hue.expand(CELLS)) for hue in ticks.flip(0))
-    cells = torch.stack([metrics.generate(sampler, x, seed, device).images for x in rows])
-    names = [f"{tick:g}" for tick in ticks.tolist()]
-    return show.labelled(cells, names[::-1], names, "Rows: hue. Columns: slant.")
-
-
 # ------------------------------------------------------------------------------------------------
 # A run
 
 
-def write_samples(command: runs.Command, model: Any, device: torch.device) -> None:
-    options, n = command.options, command.given.get("samples", 100)
-    devices.seed(seed := command.given.get("seed", 0), "cpu")
-    if options.balance:
-        raise InputError("--balance is for discrete pairs. Give --x1, --x2 and --samples.")
-    asked = 2 * torch.rand(2, n) - 1
-    for i, typed in enumerate((options.x1, options.x2)):
-        if typed is not None:
-            if (value := flags.as_number(typed)) is None or abs(value) > 1:
-                raise InputError(f"--x{i + 1} {typed} is outside the training range, -1 to 1.")
-            asked[i] = value
-    out = files.samples_folder(options.out)
-    images = metrics.generate(model.sample, slanted.labels(*asked), seed, device).images
-    cells = ({"slant": round(x1, 4), "hue": round(x2, 4)} for x1, x2 in asked.T.tolist())
-    files.write_folder(out, zip(map(show.to_picture, images), cells, strict=True))
+class Task(metrics.Task):
+    """Its set and its scores are others. Its flags and its folder are found as any script's are."""
+
+    FILES = [*metrics.Task.FILES, "set.png"]
+
+    def dataset(self, s: Any, data_dir: Path, run: Path | None) -> Dataset:
+        return self.load(s, data_dir)
+
+    def judge(self, dataset: Any, s: Any, data_dir: Path, device: torch.device) -> Any:
+        """In place of an oracle, the grey digits that real images are made from."""
+        return [grey for grey, _ in data.digits(s, data_dir)]
+
+    def picture(self, model: Any, dataset: Any, seed: int, device: torch.device) -> Image.Image:
+        """The whole plane, laid out as in set.png. A column shares its z."""
+        ticks = torch.linspace(-1, 1, CELLS)
+        rows = (slanted.labels(ticks, hue.expand(CELLS)) for hue in ticks.flip(0))
+        cells = torch.stack([metrics.generate(model.sample, x, seed, device).images for x in rows])
+        names = [f"{tick:g}" for tick in ticks.tolist()]
+        return show.labelled(cells, names[::-1], names, "Rows: hue. Columns: slant.")
+
+    def score(self, run: Any, dataset: Any, judge: Any, record: runs.Record) -> show.Scores:
+        """It also writes samples.npz and set.png."""
+        model, s, train = run.model, run.s, dataset.train
+        asked = slanted.to_ask_for(max(s.samples // 2, 2 * metrics.K))
+        drawn = {
+            name: metrics.generate(model.sample, x, s.seed, run.device) for name, x in asked.items()
+        }
+        files.save_samples(run.folder / "samples.npz", drawn["majority"].join(drawn["minority"]))
+        files.save_picture(run.folder / "set.png", draw_set(train, model.m.cpu()))
+        slants = torch.linspace(-1, 1, 201)
+        m = torch.vander(slants, len(model.m), increasing=True) @ model.m.cpu()
+        results = {"features": "shape", "m_error": float((m - slanted.curve(slants)).abs().max())}
+        return results | {name: slanted.score(x, train, *judge) for name, x in drawn.items()}
+
+    def summary(self, run: Path) -> str:
+        results = runs.load_results(run)
+        lines = ["The majority is the usual combinations, and the minority the rare ones."]
+        lines.append(show.table(results))
+        for group in "majority", "minority":
+            ours, real = results[group], results[group]["real"]
+            both = (f"{ours[key]:.3f} (real: {real[key]:.3f})" for key in ("x1_error", "x2_error"))
+            lines.append(
+                "Mean error in the {}'s slant: {}, and in its hue: {}".format(group, *both)
+            )
+        return "\n".join([*lines, f"m is at most {results['m_error']:.3f} from the true curve"])
+
+    def write_samples(self, command: Command, model: Any, device: torch.device) -> None:
+        options, n, given = command.options, command.given.get("samples", 100), {}
+        if options.balance:
+            raise InputError("--balance is for discrete pairs. Give --x1, --x2 and --samples.")
+        for i, typed in enumerate((options.x1, options.x2)):
+            if typed is not None:
+                if (value := flags.as_number(typed)) is None or abs(value) > 1:
+                    raise InputError(f"--x{i + 1} {typed} is outside the training range, -1 to 1.")
+                given[i] = value
+        with files.samples_folder(options.out, command.given.get("seed")) as (out, seed):
+            devices.seed(seed, "cpu")
+            asked = 2 * torch.rand(2, n) - 1
+            for i, value in given.items():
+                asked[i] = value
+            images = metrics.generate(model.sample, slanted.labels(*asked), seed, device).images
+            cells = ({"slant": round(x1, 4), "hue": round(x2, 4)} for x1, x2 in asked.T.tolist())
+            files.write_folder(out, zip(map(show.to_picture, images), cells, strict=True))
 
 
-def score(run: Notebook, s: Any, train: Split, digits: tuple[Tensor, Tensor]) -> show.Scores:
-    """It also writes samples.npz and the two pictures."""
-    model: Any = run.model.eval()
-    asked = slanted.to_ask_for(max(s.samples // 2, 2 * metrics.K))
-    drawn = {
-        name: metrics.generate(model.sample, x, s.seed, run.device) for name, x in asked.items()
-    }
-    data.save_npz(run.folder / "samples.npz", drawn["majority"].join(drawn["minority"]))
-    files.save_picture(run.folder / "set.png", draw_set(train, model.m.cpu()))
-    files.save_picture(run.folder / "grid.png", draw_grid(model.sample, s.seed, run.device))
-    slants = torch.linspace(-1, 1, 201)
-    m = torch.vander(slants, len(model.m), increasing=True) @ model.m.cpu()
-    results = {"features": "shape", "m_error": float((m - slanted.curve(slants)).abs().max())}
-    return results | {name: slanted.score(x, train, *digits) for name, x in drawn.items()}
+def load(s: Any, data_dir: Path) -> Dataset:
+    if not s.strays <= s.images or not 100 <= s.images <= 200_000:
+        raise InputError("give --images from 100 to 200,000, and no more --strays than that.")
+    (digits, _), _ = data.digits(s, data_dir)
+    rng = torch.Generator().manual_seed(s.seed)
+    train = slanted.painted(digits, slanted.combinations(s.images, s.strays, rng), rng)
+    return Dataset(slanted.LAYOUT, train, oracle_train=train[:0], held_out=train[:0])
 
 
-def table(results: show.Scores) -> str:
-    lines = ["The majority is the usual combinations, and the minority the rare ones."]
-    lines.append(show.table(results))
-    for group in "majority", "minority":
-        ours, real = results[group], results[group]["real"]
-        errors = (f"{ours[key]:.3f} (real: {real[key]:.3f})" for key in ("x1_error", "x2_error"))
-        lines.append("Mean error in the {}'s slant: {}, and in its hue: {}".format(group, *errors))
-    return "\n".join([*lines, f"m is at most {results['m_error']:.3f} from the true curve"])
+TASK = Task(load, Layout, slanted.score)
 
 
-class Script(metrics.Script):
-    """Its flags and its folder are found as every script's are. Its data and its scores differ."""
-
-    def execute(self, values: flags.Values, words: list[str]) -> Path:
-        command = self.read(values)
-        s, options, folder = command.settings, command.options, command.folder
-        if options.where:
-            print(folder)
-            return folder
-        if not s.strays <= s.images or not 100 <= s.images <= 200_000:
-            raise InputError("give --images from 100 to 200,000, and no more --strays than that.")
-        device = devices.device_named(options.device)
-        model = self.model(slanted.LAYOUT, s, command.start, device)
-        if options.sample:
-            write_samples(command, model.eval(), device)
-            return folder
-
-        state = runs.new_state(asdict(slanted.LAYOUT), command)
-        scoring = code_hash.of_files(score, metrics)
-        if not (runs.has_run(folder) and runs.is_finished(folder, state, scoring)):
-            (digits, _), (held_out, _) = data.digits(s, options.data_dir)
-            rng = torch.Generator().manual_seed(s.seed)
-            train = slanted.painted(digits, slanted.combinations(s.images, s.strays, rng), rng)
-            capture = device.type == "cuda" and options.compile is not False
-            run: Any = Notebook(folder, state, model, capture)
-            if not runs.has_run(folder):
-                files.refuse_to_overwrite(folder, ["set.png"])
-            with run.own_folder(), devices.at_full_speed(device):
-                print(f"Training {folder} on {device} from step {state['step']}", flush=True)
-                self.train(model, train, s, run)
-                record = {key: run.state[key] for key in ("settings", "code", "stage1_code")}
-                record |= metrics.provenance(device, runs.typed(self.train, asdict(s), words))
-                record |= {"scoring_code": scoring, "seconds": round(run.state["seconds"], 1)}
-                record |= score(run, s, train, (digits, held_out))
-                runs.save_results(folder / "results.json", record)
-        print(f"{folder} is finished\n{table(runs.load_results(folder))}")
-        return folder
-
-
-def main(script: Callable[[str | None], Script], argv: list[str] | None = None) -> Path:
+def main(script: Callable[[str | None], metrics.Script], argv: list[str] | None = None) -> Path:
     ours, words = script(None), sys.argv[1:] if argv is None else argv
     about = inspect.getdoc(inspect.getmodule(ours.train)) or ""
     hidden = UNUSED | {"model", "balance", "anyway"}
     parser = flags.parser_for(about, Options, type(ours.preset("small", "")), hidden=hidden)
     values = vars(parser.parse_args(words))
-    method, _ = runs.method_and_model(values, ["proregen", "naive", "reweight"])
+    method, _ = commands.method_and_model(values, ["proregen", "naive", "reweight"])
     return script(method).execute(values, words)

@@ -17,6 +17,7 @@ import data
 import gan
 import metrics
 from beyond import edit_files
+from beyond.edit_files import Pool
 from data import Labels, Layout, Split
 from metrics import II, Count, Share, Weight
 from vae import within_range
@@ -57,7 +58,7 @@ PRESETS = {
 
 
 def preset(name: str, dataset: str) -> Settings:
-    return PRESETS[name]
+    return replace(PRESETS[name], dataset=dataset)
 
 
 # ------------------------------------------------------------------------------------------------
@@ -161,19 +162,6 @@ class Critic(nn.Module):
         return torch.stack(verdicts, dim=1)
 
 
-class Pool:
-    """Images sorted by one label, to draw one with any given value."""
-
-    def __init__(self, images: Split, label: Tensor, n: int) -> None:
-        self.images, self.order = images, label.argsort(stable=True)
-        self.count = label.bincount(minlength=n)
-        self.start = self.count.cumsum(0) - self.count
-
-    def draw(self, label: Tensor) -> Split:
-        within = torch.rand(len(label), device=label.device) * self.count[label]
-        return self.images[self.order[self.start[label] + within.long()]]
-
-
 class ResidualEditor(nn.Module):
     """The editor, its average and its critic. Real majority images are its backbone."""
 
@@ -259,15 +247,9 @@ def train(model: ResidualEditor, images: Split, s: Settings, run: metrics.Run) -
         run.log(step(source, real, s.lr_res * gan.falling(i, s.steps2), i % gan.R1_EVERY == 0))
 
 
+TASK = edit_files.Task(metrics.load, Layout, metrics.Judge)
 SCRIPT = metrics.Script(
-    preset,
-    ResidualEditor,
-    train,
-    uses=(gan,),
-    unused=["steps1"],
-    options=edit_files.Options,
-    score=edit_files.score,
-    write_samples=edit_files.write_edits,
+    preset, ResidualEditor, train, TASK, unused=["steps1"], options=edit_files.Options
 )
 
 if __name__ == "__main__":

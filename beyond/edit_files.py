@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import data
 import metrics
 from data import Dataset, Labels, Layout, Split, rank_within
-from support import files, pictures, runs, settings
+from support import asking, files, pictures, settings
+from support.commands import Command
 from support.errors import InputError
 from support.own.folder import list_npz
 from support.own.index import is_image, walk
@@ -47,6 +48,19 @@ class Options(settings.Options):
 # Edits of a dataset's own images
 
 
+class Pool:
+    """Images sorted by one label, to draw one with any given value."""
+
+    def __init__(self, images: Split, label: Tensor, n: int) -> None:
+        self.images, self.order = images, label.argsort(stable=True)
+        self.count = label.bincount(minlength=n)
+        self.start = self.count.cumsum(0) - self.count
+
+    def draw(self, label: Tensor) -> Split:
+        within = torch.rand(len(label), device=label.device) * self.count[label]
+        return self.images[self.order[self.start[label] + within.long()]]
+
+
 @torch.no_grad()
 def edited(edit: Edit, sources: Tensor, asked: Labels, seed: int, device: torch.device) -> Split:
     """uint8 images, each edited to have its row's labels."""
@@ -73,7 +87,7 @@ def edits_of(
     """The sources' rows and the edits: each majority image in each other x2, `most` to a pair."""
     is_usual = torch.arange(layout.n2) == torch.tensor(layout.pairing)[:, None]  # (n1, n2)
     counts = layout.counts(images)[is_usual].clamp(max=most)[:, None] * ~is_usual
-    asked = data.asking_for(layout, torch.repeat_interleave(counts.flatten()))
+    asked = layout.asking_for(torch.repeat_interleave(counts.flatten()))
     rows = sources_for(asked, images, layout, seed)
     if len(asked) == 0:
         return rows, Split(**vars(asked), images=images.images[rows])
@@ -118,9 +132,11 @@ def objects_lost(sources: Tensor, edits: Tensor) -> str | None:
     )
 
 
-def score(run: metrics.Run) -> None:
+def draw(run: Any, dataset: Dataset) -> tuple[Split, Split]:
     """The judge gets edits of held-out images, and the downstream test edits of training images."""
-    dataset, layout, s, edit = run.dataset, run.dataset.layout, run.s, run.model.edit
+    layout, s, edit = dataset.layout, run.s, run.model.edit
+    majority = dataset.train[layout.is_majority(dataset.train)].to(run.device)
+    run.model.majority = Pool(majority, majority.x1, layout.n1)  # for grid.png, if it did not train
     most = max(1, s.samples // (layout.n1 * (layout.n2 - 1)))
     held_rows, held = edits_of(edit, dataset.held_out, layout, most, s.seed, run.device)
     rows, edits = edits_of(edit, dataset.train, layout, most, s.seed, run.device)
@@ -134,8 +150,8 @@ def score(run: metrics.Run) -> None:
         written = at_full_size(originals, sources, edits.images, layout, most=8 * layout.size)
         squares = np.stack([pictures.whole(picture, layout.size) for picture in written])
         edits = replace(edits, images=torch.from_numpy(squares).permute(0, 3, 1, 2))
-    data.save_npz(run.folder / "training-edits.npz", edits)
-    run.score(held, to_learn_from=edits)
+    files.save_samples(run.folder / "training-edits.npz", edits)
+    return held, edits
 
 
 # ------------------------------------------------------------------------------------------------
@@ -183,20 +199,19 @@ def own_files(given: tuple[Path, ...], layout: Layout) -> tuple[list[Path], Tens
     return paths, images if layout.channels == 3 else images.float().mean(1, True).round().byte()
 
 
-def write_edits(command: runs.Command, model: Any, device: torch.device) -> None:
+def write_edits(command: Command, model: Any, device: torch.device, out: Path, seed: int) -> None:
     options, layout, s = command.options, model.layout, command.settings
-    seed = command.given.get("seed", 0)
     if options.images:
         if "samples" in command.given:
             raise InputError("--images edits each file once. Leave --samples out.")
         paths, sources = own_files(options.images, layout)
         originals: Sequence[Source] = paths
-        asked = data.request(layout, options.x1, options.x2, len(paths), only_rare=True)
+        asked = asking.request(layout, options.x1, options.x2, len(paths), only_rare=True)
         names = [path.name if path.is_absolute() else str(path) for path in paths]
     else:
-        asked = metrics.wanted(command, layout, only_rare=True)
+        asked = metrics.TASK.wanted(command, layout, only_rare=True)
         record = {"settings": asdict(s), "source": layout.source}
-        dataset = metrics.dataset_of(command.folder, record, options.data_dir)
+        dataset = metrics.TASK.dataset_of(command.folder, record, options.data_dir)
         rows = sources_for(asked, dataset.train, layout, seed)
         names = [dataset.files[row] if dataset.files else f"train[{row}]" for row in rows.tolist()]
         originals = originals_of(s.dataset, names) if dataset.files else []
@@ -205,7 +220,20 @@ def write_edits(command: runs.Command, model: Any, device: torch.device) -> None
     if (fault := objects_lost(sources, edits)) and not options.anyway:
         raise InputError(f"{fault} --anyway writes them.")
     column = "source_file" if "source" in layout.attributes else "source"
-    cells = (row | {column: n} for row, n in zip(data.cells_of(asked, layout), names, strict=True))
+    cells = (
+        row | {column: n} for row, n in zip(asking.cells_of(asked, layout), names, strict=True)
+    )
     is_full = originals and options.full_size
     images = at_full_size(originals, sources, edits, layout) if is_full else map(to_picture, edits)
-    files.write_folder(files.samples_folder(options.out), zip(images, cells, strict=True))
+    files.write_folder(out, zip(images, cells, strict=True))
+
+
+class Task(metrics.Task):
+    FILES = [*metrics.Task.FILES, "edits.png", "training-edits.npz"]
+
+    def draw(self, run: Any, dataset: Dataset) -> tuple[Split, Split]:
+        return draw(run, dataset)
+
+    def write_samples(self, command: Command, model: Any, device: torch.device) -> None:
+        with files.samples_folder(command.options.out, command.given.get("seed")) as (out, seed):
+            write_edits(command, model, device, out, seed)

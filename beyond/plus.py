@@ -17,13 +17,13 @@ import baselines
 import metrics
 from beyond import plus_ddpm, plus_gan, plus_vae
 from data import Split
-from support import flags, runs
+from support import commands, flags
 from support.errors import InputError
 from support.settings import Options
 
 FAMILIES: dict[str, Any] = {"vae": plus_vae, "gan": plus_gan, "ddpm": plus_ddpm}
 # The settings of the scripts' own stage II.
-UNUSED = {"width_res", "kernel", "groups", "gate_boost", "for_photos", "few_images"}
+UNUSED = {"width_res", "groups", "gate_boost", "for_photos", "few_images"}
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:
@@ -46,7 +46,7 @@ def script(method: str | None, model: str | None) -> metrics.Script:
         raise InputError(f"give --model ({', '.join(FAMILIES)}), or --sample RUN.")
     own, family = FAMILIES[model], baselines.FAMILIES[model]
     unused = UNUSED & vars(family.Settings()).keys()
-    return metrics.Script(partial(preset, model), own.Model, train, (own, family), unused)
+    return metrics.Script(partial(preset, model), own.Model, train, unused=unused)
 
 
 def main(argv: list[str] | None = None) -> Path:
@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> Path:
     parser = flags.parser_for(__doc__, Options, *kinds, hidden=UNUSED)
     words = sys.argv[1:] if argv is None else argv
     values = vars(parser.parse_args(words))
-    return script(*runs.method_and_model(values, ["plus"])).execute(values, words)
+    return script(*commands.method_and_model(values, ["plus"])).execute(values, words)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ import vae
 from beyond import plus, plus_ddpm, plus_gan, plus_vae
 from data import Labels, Layout, Split
 from metrics import II, Share, Weight
-from support import flags, runs
+from support import commands, flags
 from support.errors import InputError
 from support.settings import Options
 
@@ -266,14 +266,14 @@ def script(method: str | None, model: str | None) -> metrics.Script:
         raise InputError(f"give --model ({', '.join(MODELS)}), or --sample RUN.")
     family, make = MODELS[model]
     unused = plus.UNUSED & asdict(family.Settings()).keys()
-    return metrics.Script(partial(preset, model), make, train, (family, gan), unused)
+    return metrics.Script(partial(preset, model), make, train, unused=unused)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.parser_for(__doc__, Options, *SETTINGS, hidden=plus.UNUSED)
     words = sys.argv[1:] if argv is None else argv
     values = vars(parser.parse_args(words))
-    script(*runs.method_and_model(values, ["published"])).execute(values, words)
+    script(*commands.method_and_model(values, ["published"])).execute(values, words)
 
 
 if __name__ == "__main__":

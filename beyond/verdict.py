@@ -5,25 +5,22 @@ One is a small network that starts from scratch. The other is a linear probe on 
 
 import json
 import math
-import re
-from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data import Dataset, Split
-from support import devices
+from baselines import classifier
+from data import Dataset, Split, at_most, fixed_rng
+from support import devices, runs
 from support.errors import InputError, as_typed
 from support.inception import inception_features, load_inception
+from support.preview import TOO_FEW
 from support.show import MIN_JUDGED, Scores
 
 import torch
 import torch.nn.functional as F
-from scipy.stats import t as student
 from torch import Tensor, nn
 
 BATCH, SEEDS = 64, 5
-TOO_FEW = 40  # held-out images of the rare pairs together, below which nothing is trained
 USEFUL = 0.1  # a gain in accuracy: where even that is ruled out, the images do not help
 OURS = "with samples"
 PROBE_SIZE, PROBE_DECAY, PROBE_IMAGES = 139, 0.1, 600  # pixels, L2 weight, and images of a pair
@@ -41,13 +38,6 @@ class Examples(NamedTuple):
     label: Tensor  # what the classifier is to name
     pair: Tensor
     is_rare: Tensor
-
-
-def classifier(images: Tensor, classes: int) -> nn.Module:
-    net, (_, channels, size, _) = nn.Sequential(), images.shape
-    for c_in, c_out in pairwise([channels, 16, 32, 64]):
-        net.extend([nn.Conv2d(c_in, c_out, 4, 2, 1), nn.LeakyReLU(0.2)])
-    return net.extend([nn.Flatten(), nn.Linear(64 * (size // 8) ** 2, classes)])
 
 
 def even(pair: Tensor) -> Tensor:
@@ -109,6 +99,16 @@ def probed(train: Examples, held: Examples, way: str) -> Tensor:
     return net((held.images - mean) / spread).argmax(1) == held.label
 
 
+def welch_margin(parts: list[tuple[float, int]]) -> float:
+    """The 95% margin of a sum of independent errors, each with its variance and its freedom."""
+    from scipy.special import stdtrit  # here, since scipy is slow to import
+
+    if (variance := sum(part for part, _ in parts)) == 0:
+        return 0.0
+    freedom = variance**2 / sum(part**2 / n for part, n in parts)
+    return float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+
+
 def estimate(values: Tensor, weight: Tensor, groups: Tensor) -> tuple[float, float, str]:
     """The weighted mean of (seeds, images), its 95% margin, and what most of that comes from.
 
@@ -120,10 +120,9 @@ def estimate(values: Tensor, weight: Tensor, groups: Tensor) -> tuple[float, flo
     by_group = groups.bincount(weight * (by_image - mean))
     of_images = float(by_group.square().sum()) * draws / (draws - 1) + 1 / draws**2
     of_seeds = float(by_seed.var()) / len(values) if len(values) > 1 else 0.0
-    variance = of_images + of_seeds
-    freedom = variance**2 / (of_images**2 / (draws - 1) + of_seeds**2 / max(len(values) - 1, 1))
+    margin = welch_margin([(of_images, draws - 1), (of_seeds, max(len(values) - 1, 1))])
     limit = "too few held-out images" if of_images > of_seeds else "classifiers that vary so"
-    return float(mean), student.ppf(0.975, freedom) * math.sqrt(variance), limit
+    return float(mean), margin, limit
 
 
 def accuracy(right: Tensor, held: Examples, groups: Tensor) -> Scores:
@@ -139,8 +138,13 @@ def accuracy(right: Tensor, held: Examples, groups: Tensor) -> Scores:
     return scores
 
 
-def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor, classes: int) -> str:
-    """On the rare pairs together, against the best other way, seed by seed and image by image."""
+def verdict(
+    right: dict[str, Tensor], held: Examples, groups: Tensor, classes: int
+) -> tuple[str, str]:
+    """The finding, and the figures that go after it.
+
+    It is on the rare pairs together, against the best other way, seed by seed and image by image.
+    """
     rare, usual = held.is_rare.float(), (~held.is_rare).float()
     best = max((way for way in right if way != OURS), key=lambda way: (right[way] @ rare).sum())
     gain, margin, limit = estimate(right[OURS] - right[best], rare, groups)
@@ -152,16 +156,17 @@ def verdict(right: dict[str, Tensor], held: Examples, groups: Tensor, classes: i
         # A small loss on the majority that the gain makes up for, within the noise, is no harm.
         is_even = gain > 0 and -change < min(USEFUL, gain + math.hypot(margin, noise))
         said = "does not help" if is_even else "hurts"
-        return f"{said}: {figures}, and {change:+.2f} ± {noise:.2f} on the majority"
+        return said, f": {figures}, and {change:+.2f} ± {noise:.2f} on the majority"
     if gain <= margin:
-        said = "does not help" if gain + margin < USEFUL else f"cannot tell, with {limit}"
-        return f"{said}: {figures}"
+        if gain + margin < USEFUL:
+            return "does not help", f": {figures}"
+        return "cannot tell", f", with {limit}: {figures}"
     # Guessing beats a classifier that x2 misleads. So both parts have to be above chance.
     for part in filter(torch.any, (rare, usual)):
         mean, noise, _ = estimate(right[OURS], part * even(2 * held.label + held.is_rare), groups)
         if mean - noise <= 1 / classes:
-            return f"does not help: {figures}, but with them it does no better than chance"
-    return f"helps: {figures}"
+            return "does not help", f": {figures}, but with them it does no better than chance"
+    return "helps", f": {figures}"
 
 
 def from_scratch(
@@ -169,7 +174,8 @@ def from_scratch(
 ) -> Tensor:
     """Which held-out images a small network names rightly."""
     devices.seed(seed, device)  # so every way starts from the same weights
-    net = classifier(train.images, int(train.label.max()) + 1).to(device)
+    _, channels, size, _ = train.images.shape
+    net = classifier(channels, size, int(train.label.max()) + 1).to(device)
     fit(net, train, way, **how)
     with torch.no_grad():
         named = [net(y.to(device) / 127.5 - 1).argmax(1) for y in held.images.split(500)]
@@ -201,11 +207,12 @@ def try_downstream(
     record: Scores = {"steps": steps, "dro": dro, "accuracy": {}}
     if (n := int(held.is_rare.sum())) < TOO_FEW:
         why = f"cannot tell, with too few held-out images: the rare pairs have {n} of {TOO_FEW}"
-        return record | {"verdict": why}
+        return record | {"finding": "cannot tell", "verdict": why}
 
     def judged(right: dict[str, Tensor]) -> Scores:
         scores = {way: accuracy(right[way], held, groups) for way in right}
-        return {"accuracy": scores, "verdict": verdict(right, held, groups, layout.n1)}
+        finding, figures = verdict(right, held, groups, layout.n1)
+        return {"accuracy": scores, "finding": finding, "verdict": finding + figures}
 
     right = {}
     for way in (way for way in TITLES if way != "group DRO" or dro is not None):
@@ -220,8 +227,10 @@ def try_downstream(
         net = load_inception(data_dir).to(device)
     except InputError as error:
         why = str(error).removesuffix(", or use --features oracle.")
-        return record | {"probe": {"accuracy": {}, "verdict": f"not run, since {why}"}}
-    few = (examples(layout.evened(part, PROBE_IMAGES)) for part in (dataset.train, samples))
+        why = f"not run, since {why}. Then run: {as_typed('tools.downstream', 'RUN')}"
+        return record | {"probe": {"accuracy": {}, "finding": "not run", "verdict": why}}
+    most = torch.full((layout.n1, layout.n2), PROBE_IMAGES)
+    few = (examples(part[at_most(most, part, fixed_rng())]) for part in (dataset.train, samples))
     train, extra, held = (
         part._replace(images=inception_features(net, part.images, device, PROBE_SIZE))
         for part in (*few, held)
@@ -250,17 +259,42 @@ def answers(record: Scores) -> dict[str, Scores]:
     )
 
 
+def load(run: Path) -> Scores | None:
+    """None if nobody has tried the run's images, or only before there were verdicts."""
+    if not (path := run / "downstream.json").exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        return record if "finding" in record else runs.older().with_findings(record)
+    except (ValueError, KeyError, TypeError):
+        command = as_typed("tools.downstream", run)
+        raise InputError(
+            f"{path} is damaged. Restore it, or delete it and run: {command}"
+        ) from None
+
+
+def save(run: Path, record: Scores) -> Scores:
+    """A probe that could not be run leaves an earlier one's answer standing."""
+    is_skipped = record.get("probe", {}).get("finding") == "not run"
+    if is_skipped and (earlier := load(run)) and "probe" in earlier:
+        record = record | {"probe": earlier["probe"]}
+    return runs.save_results(run / "downstream.json", record)
+
+
 def recorded(run: Path) -> str:
     """Whether the run's images helped a classifier, as far as anyone has tried."""
-    with suppress(OSError, ValueError, KeyError, TypeError):  # none, or one from before verdicts
-        return table(json.loads((run / "downstream.json").read_bytes()))
+    if record := load(run):
+        return table(record)
     command = as_typed("tools.downstream", run)
     return f"There is no verdict on whether these images help a classifier. For one, run: {command}"
 
 
 def refuse_harm(run: Path, anyway: bool, remedy: str = "--anyway") -> None:
-    # Before format 4, a loss beyond its margin was called "does not help".
-    for line in recorded(run).splitlines():
-        loss = re.search(r"does not help: -([\d.]+) ± ([\d.]+)", line)
-        if not anyway and (": hurts: " in line or loss and float(loss[1]) > float(loss[2])):
-            raise InputError(f"these images did harm. {line}. {remedy} gives them all the same.")
+    if anyway or not (record := load(run)):
+        return
+    for which, tried in answers(record).items():
+        if tried["finding"] == "hurts":
+            raise InputError(
+                f"these images did harm to {which} ({tried['verdict']}). "
+                f"{remedy} gives them all the same."
+            )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
+from support.errors import InputError
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,21 +24,23 @@ class CudaGraph:
 
     def __init__(self, device: torch.device) -> None:
         self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        self.device = device  # it need not be the current card
 
     def eagerly(self, work: Callable[[], Tensors]) -> Tensors:
-        self.stream.wait_stream(torch.cuda.current_stream())
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             results = work()
-        torch.cuda.current_stream().wait_stream(self.stream)
+        torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return results
 
     def record(self, work: Callable[[], Tensors]) -> Tensors:
         """Nothing is computed until replay, which fills these tensors in."""
-        with torch.cuda.graph(self.graph, stream=self.stream):
+        with torch.cuda.device(self.device), torch.cuda.graph(self.graph, stream=self.stream):
             return work()
 
     def replay(self) -> None:
-        self.graph.replay()
+        with torch.cuda.device(self.device):
+            self.graph.replay()
 
 
 def slot_for(argument: Any, device: torch.device) -> Any:
@@ -92,7 +96,11 @@ class Recording:
         groups = [group for optimiser in optimisers for group in optimiser.param_groups]
         for group in groups:
             group["capturable"] = True
-        self.results = self.graph.record(self.work)
+        try:
+            self.results = self.graph.record(self.work)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"a CUDA graph failed ({cause}). Add --no-compile.") from error
         for group in groups:
             group["capturable"] = False
 

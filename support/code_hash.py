@@ -1,65 +1,92 @@
-"""A hash of what code computes, so that a run knows when it is out of date."""
+"""A hash of the code in memory that some functions and classes can reach, with its constants.
 
-import ast
-import inspect
-from functools import cache
-from pathlib import Path
-from typing import Any
+It reads no file, so it sees a function that a notebook has replaced, and not a file that was edited
+after its import. Comments, docstrings and line numbers do not count. When in doubt, it changes.
+"""
 
-from support.settings import short_hash
+import dis
+import hashlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, get_origin
 
-IGNORED = {"annotation", "returns", "ctx", "kind", "type_comment", "msg"}  # fields of a node
+from torch import Tensor
 
-
-def is_message(node: ast.AST) -> bool:
-    """A docstring, a `raise`, a `print`, or any text with a space, other than einsum's."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return getattr(node.value.func, "id", None) == "print"
-    if isinstance(node, ast.JoinedStr):
-        return any(map(is_message, node.values))
-    if isinstance(node, ast.Constant):
-        return isinstance(node.value, str) and " " in node.value and "->" not in node.value
-    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_docstring or isinstance(node, ast.Raise)
+LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "scipy", "PIL", "support"}
 
 
-def outline(node: Any) -> Any:
-    """A syntax tree as plain lists. Empty fields are left out, since each Python adds some."""
-    if isinstance(node, list):
-        return [part for part in map(outline, node) if part is not None]
-    if not isinstance(node, ast.AST):
-        return None if node is None else repr(node)
-    if isinstance(node, ast.Import | ast.ImportFrom) or is_message(node):
-        return None
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Constant):
-        return repr(node.value.value) if node.attr == "split" else node.attr  # a list of values
-    fields = {name: outline(value) for name, value in ast.iter_fields(node) if name not in IGNORED}
-    return [type(node).__name__, sorted([name, part] for name, part in fields.items() if part)]
+def operations(code: CodeType, doc: str | None = None) -> Iterator[tuple[str, Any]]:
+    for op in dis.get_instructions(code):
+        if isinstance(op.argval, CodeType):
+            yield from operations(op.argval)
+        elif op.opname != "NOP" and not (doc and op.argval == doc):
+            yield op.opname, op.argval
 
 
-def imports(tree: ast.AST) -> list[list[str]]:
-    """What each imported name that is used stands for, in a clone and once installed alike."""
-    used, found = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
-                found.append([alias.asname or alias.name, path.removeprefix("proregen.")])
-    return sorted(pair for pair in found if pair[0].partition(".")[0] in used)
+def parts_of(thing: Any, libraries: set[str]) -> list:
+    """All that decides what it does. Each part is text, or has parts in turn."""
+    home = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
+    home = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else home
+    package = str(home).removeprefix("proregen.").partition(".")[0]
+    file = package != "__main__" and getattr(sys.modules.get(package), "__file__", None)
+    is_installed = bool(file and "-packages" in file)
+    if isinstance(thing, ModuleType | FunctionType | type) and (
+        package in libraries or is_installed
+    ):
+        version = file and package not in libraries and os.path.getmtime(file)
+        name = getattr(thing, "__qualname__", thing.__name__).removeprefix("proregen.")
+        return [name, version, vars(thing).get("__wrapped__")]
+    if isinstance(thing, FunctionType):
+        parts: list = [thing.__defaults__, thing.__kwdefaults__]
+        for name, value in operations(thing.__code__, thing.__doc__):
+            if name == "IMPORT_NAME":
+                value = importlib.import_module(value) if is_the_users(value, libraries) else None
+            parts += [name, thing.__globals__.get(value, value) if name == "LOAD_GLOBAL" else value]
+        return parts + [cell.cell_contents for cell in thing.__closure__ or ()]
+    if isinstance(thing, Tensor):
+        return [thing.tolist()]
+    if isinstance(thing, dict):
+        return list(thing.items())
+    if isinstance(thing, set | frozenset | list | tuple):
+        return sorted(thing, key=repr) if isinstance(thing, set | frozenset) else list(thing)
+    if isinstance(thing, partial | MethodType):
+        return (
+            [thing.func, thing.args, thing.keywords]
+            if isinstance(thing, partial)
+            else [thing.__func__, thing.__self__]
+        )
+    if isinstance(thing, property | staticmethod | classmethod):
+        return [getattr(thing, "fget", None), getattr(thing, "__func__", None)]
+    if not hasattr(thing, "__dict__"):
+        return [thing.tobytes() if hasattr(thing, "tobytes") else repr(thing)]
+    members = [
+        (name, value)
+        for name, value in vars(thing).items()
+        if not name.startswith(("__", "_abc")) or isinstance(value, FunctionType)
+    ]
+    return [getattr(thing, "__bases__", type(thing)), *members]
 
 
-@cache
-def of_source(source: str | bytes) -> str:
-    tree = ast.parse(source)
-    return short_hash([outline(tree), imports(tree)])
+def is_the_users(module: str, libraries: set[str]) -> bool:
+    return module.removeprefix("proregen.").partition(".")[0] not in {"", *libraries}
 
 
-def of_files(*parts: Any) -> str:
-    """That of the files which hold these modules or functions."""
-    paths = dict.fromkeys(map(inspect.getfile, parts))
-    return short_hash([of_source(Path(path).read_bytes()) for path in paths])
-
-
-def of_definitions(*parts: Any) -> str:
-    """That of these classes and functions alone."""
-    return short_hash([of_source(inspect.getsource(part)) for part in parts])
+def of(*roots: Any, but: tuple[str, ...] = ()) -> str:
+    """`but` names further modules that count as libraries, of which only the names are taken."""
+    digest, todo, seen = hashlib.sha256(), list(roots), dict[int, tuple]()
+    while todo:
+        thing = todo.pop()
+        if isinstance(thing, str | bytes | int | float | None):
+            digest.update(repr(thing).encode() + b",")
+        elif id(thing) in seen and not isinstance(thing, tuple | frozenset):
+            digest.update(b"seen %d," % seen[id(thing)][0])
+        elif not get_origin(thing):  # a type's alias computes nothing
+            if not isinstance(thing, tuple | frozenset):  # which Python may share or copy
+                seen[id(thing)] = len(seen), thing
+            parts = parts_of(thing, LIBRARIES | set(but))
+            todo += [*parts, len(parts)]
+    return digest.hexdigest()[:10]

@@ -39,32 +39,28 @@ def is_busy(card: int) -> bool:
     return any(word in (fault_of(card) or "") for word in ("out of memory", "busy"))
 
 
+def nvidia_smi(fields: str) -> str:
+    """What the driver says of the first card, or nothing if there is none."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return answer.stdout.partition("\n")[0]
+
+
 def trouble_with_card() -> str | None:
     """If the machine has an NVIDIA card that torch cannot use: the cause and the remedy."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if is_hidden or any(not fault_of(card) or is_busy(card) for card in range(cards())):
         return None
-    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
-    try:
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=60)
-        if answer.returncode:  # an old driver does not know compute_cap
-            query[1] = query[1].removesuffix(",compute_cap")
-            answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-        name, driver, *rest = answer.stdout.splitlines()[0].split(", ")
-        major, capability = int(driver.split(".")[0]), float(rest[0]) if rest else 0.0
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+    if not (card := nvidia_smi("name,driver_version")):
         return None
-    install = (
-        f"{sys.executable} -m pip install uv && {sys.executable} -m uv pip install --reinstall "
-        "--torch-backend {} torch torchvision"
+    pip = f"{sys.executable} -m pip install uv && {sys.executable} -m uv pip install --reinstall"
+    return (
+        f"torch {torch.__version__} cannot run on this card and driver: {card}. Update the driver, "
+        f"or install the build that fits it: {pip} --torch-backend auto torch torchvision"
     )
-    if major >= 580 and capability >= 7.5:
-        remedy = "Install the build for CUDA 13: " + install.format("cu130")
-    elif major >= 525 and capability < 10:
-        remedy = "Install the build for CUDA 12.6: " + install.format("cu126")
-    else:
-        remedy = "Update the driver to 580 or later, and run this again."
-    return f"torch {torch.__version__} cannot run on the {name} with driver {driver}. {remedy}"
 
 
 def device_named(text: str) -> torch.device:
@@ -112,6 +108,25 @@ def seed(n: int, device: torch.device | str) -> None:
             torch.cuda.manual_seed(n)
     elif device.type == "mps":
         torch.mps.manual_seed(n)
+
+
+def require_usual_modes(to_train: bool = False) -> None:
+    """torch's own switches, under which the results would be others, or a traceback."""
+    if torch.get_default_dtype() != torch.float32:
+        raise InputError("ProReGen works in float32. Call torch.set_default_dtype(torch.float32).")
+    if to_train and (torch.is_inference_mode_enabled() or not torch.is_grad_enabled()):
+        raise InputError("training needs gradients. Call it outside no_grad and inference_mode.")
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Afterwards what was frozen is still frozen."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.compiler.set_stance("force_eager"):  # other batch sizes are not worth compiling
+        yield
+    for module, mode in modes.items():
+        module.training = mode
 
 
 def place(model: nn.Module, device: torch.device) -> None:

@@ -1,9 +1,10 @@
 """What a user can put right, and how a command says so."""
 
-import importlib
+import importlib.util
 import io
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -16,10 +17,10 @@ class InputError(ValueError):
     """Something the user can put right. The message gives the cause and the remedy."""
 
 
-def from_beyond(module: str, needed_for: str) -> ModuleType:
-    """A module of beyond/, which a copy of one script and of what it imports may lack."""
+def imported(module: str, needed_for: str) -> ModuleType:
+    """A module of beyond/ or legacy/, which a copy of one script may lack."""
     try:
-        return importlib.import_module(f"{PACKAGE}beyond.{module}")
+        return importlib.import_module(f"{PACKAGE}{module}")
     except ModuleNotFoundError as error:
         raise InputError(f"{needed_for} needs the whole project: {error}.") from None
 
@@ -39,7 +40,7 @@ def refuse_all(faults: list[str], remedy: str = "") -> None:
 
 def as_typed(module: str, *words: object) -> str:
     """The command for a module such as gan or tools.report, in the form that this user has."""
-    if PACKAGE:
+    if PACKAGE and importlib.util.find_spec(PACKAGE + module):
         start = ["proregen", module.rpartition(".")[2]]
     else:
         start = ["python", "-m", module] if "." in module else ["python", f"{module}.py"]
@@ -52,6 +53,9 @@ def own_command(module: str, argv: list[str] | None) -> str:
 
 def exit_on_error(main: Callable[[], object]) -> None:
     """Run a script's main, and end it with one line in place of a traceback."""
+    if "__file__" not in sys._getframe(1).f_globals:  # pasted into a notebook, it has no command
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up, as for Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack γ, or a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -61,6 +65,6 @@ def exit_on_error(main: Callable[[], object]) -> None:
     except (MemoryError, RuntimeError) as error:  # torch raises the second, on every device
         if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
             raise
-        sys.exit("error: memory ran out. Free some, or lower --size, and repeat the command.")
+        sys.exit("error: memory ran out. Free some, or lower --batch1, --batch2 or --samples.")
     except KeyboardInterrupt as stop:
         sys.exit(f"Stopped. {stop}".strip())

@@ -4,11 +4,12 @@ import hashlib
 import io
 import json
 import os
+import socket
 import sys
 import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ from filelock import FileLock, Timeout
 from PIL import Image
 from torch import Tensor
 
+MARK = ".being-written"
+SILENCE = 25  # seconds. MNIST has two hosts, so a download fails within a minute.
+
 
 def replace_patiently(new: Path, old: Path) -> None:
     """Windows refuses while a viewer or a virus scanner has the old file open."""
@@ -31,11 +35,11 @@ def replace_patiently(new: Path, old: Path) -> None:
     os.replace(new, old)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Afterwards `path` holds the new content or the old, whatever happens in between."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=lambda name, how: os.open(name, how, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
@@ -48,21 +52,22 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
-def save_tensors(path: Path, content: Any) -> None:
+def save_tensors(path: Path, content: Any, mode: int = 0o666) -> None:
     buffer = io.BytesIO()  # on a full disk, torch's own writer fails without naming the cause
     torch.save(content, buffer)
+    write_whole(path, buffer.getvalue(), mode)
+
+
+def save_samples(path: Path, split: Any) -> None:
+    """Labelled images, as N × H × W × C, which image libraries expect."""
+    buffer, images = io.BytesIO(), split.images.permute(0, 2, 3, 1).numpy()
+    np.savez_compressed(buffer, images=images, x1=split.x1.numpy(), x2=split.x2.numpy())
     write_whole(path, buffer.getvalue())
 
 
-def save_arrays(path: Path, **arrays: Any) -> None:
+def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
     buffer = io.BytesIO()
-    np.savez_compressed(buffer, **arrays)
-    write_whole(path, buffer.getvalue())
-
-
-def save_picture(path: Path, picture: Image.Image) -> None:
-    buffer = io.BytesIO()
-    picture.save(buffer, "PNG")
+    picture.save(buffer, "PNG", **options)
     write_whole(path, buffer.getvalue())
 
 
@@ -113,7 +118,7 @@ def remembered(path: Path, make: Callable[[], Any], keep: Callable = lambda made
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if keep(made):
-                save_tensors(path, made)
+                save_tensors(path, made, 0o600)  # it may hold the pixels of a private folder
         except OSError as error:
             print(f"warning: nothing is cached for the next run. {error}", file=sys.stderr)
         return made
@@ -134,18 +139,58 @@ def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
         )
 
 
-def empty_folder(folder: Path) -> Path:
-    """Made before its images are, so that a bad path costs no work."""
+def is_ours(path: Path, signature: str) -> bool:
+    """Whether a file opens with the words that one of our commands signs it with."""
+    return path.is_file() and signature.encode() in path.read_bytes()[:200]
+
+
+def claim(folder: Path) -> bool:
+    """Take a new or empty folder. Of two processes that try at once, only one can make the mark."""
+    if folder.is_file() or any(folder.glob("*")):
+        return False
     folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty. Give --out a new folder.")
-    return folder
+    try:
+        (folder / MARK).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    if is_filled := len(os.listdir(folder)) > 1:  # by another process, in the meantime
+        (folder / MARK).unlink()
+    return not is_filled
 
 
-def samples_folder(out: Path | None) -> Path:
-    """By default samples/, and once that is filled, samples-2/ and so on."""
+@contextmanager
+def new_folder(choices: Iterable[Path]) -> Iterator[Path]:
+    """The first that is free. It is taken at once, so a bad path costs nothing."""
+    for folder in choices:
+        if claim(folder):
+            try:
+                yield folder
+            finally:
+                (folder / MARK).unlink()
+            return
+    raise InputError(f"{folder} is not empty, or is being written. Give --out a new folder.")
+
+
+@contextmanager
+def samples_folder(out: Path | None, seed: int | None) -> Iterator[tuple[Path, int]]:
+    """By default samples/, then samples-2/ and so on, each with a seed that draws new images."""
     usual = (Path(f"samples-{i}" if i > 1 else "samples") for i in count(1))
-    return empty_folder(out or next(f for f in usual if not f.is_file() and not any(f.glob("*"))))
+    with new_folder([out] if out else usual) as folder:
+        turn = "" if out else folder.name.partition("-")[2]
+        own = 2**31 + int(turn) if turn else 0  # beyond any seed that a flag can give
+        yield folder, own if seed is None else seed
+
+
+@contextmanager
+def downloading() -> Iterator[None]:
+    """A silent host is given up on, and a log file gets no percentages."""
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(SILENCE)
+    try:
+        with redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO()):
+            yield
+    finally:
+        socket.setdefaulttimeout(before)
 
 
 def write_folder(folder: Path, rows: Iterable[tuple[Image.Image, dict[str, Any]]]) -> None:

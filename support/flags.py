@@ -9,6 +9,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import Field, fields
 from decimal import Decimal
 from pathlib import Path
@@ -18,6 +19,14 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from support.errors import InputError
 
 Values = dict[str, Any]  # by the names of their fields
+GROUPS = {  # in the order of --help
+    "Choice": "the set",
+    "RunSettings": "the model",
+    "Options": "what to do with a run",
+    "Machine": "the machine",
+    "Settings": "networks, rates and steps",
+    "Reading": "your own images",
+}
 
 
 def tidy(text: str) -> str:
@@ -153,8 +162,19 @@ def as_words(given: Mapping[str, Any]) -> list[str]:
 
 
 def comments_of(kind: type) -> dict[str, str]:
-    source = "".join(inspect.getsource(base) for base in reversed(kind.__mro__[:-1]))
+    source = ""
+    for base in reversed(kind.__mro__[:-1]):
+        with suppress(OSError, TypeError):  # a class in a notebook has no source
+            source += inspect.getsource(base)
     return dict(re.findall(r"^    (\w+): .*?  # (.*)$", source.replace("%", "%%"), re.MULTILINE))
+
+
+def group_of(kind: type, name: str) -> str:
+    """A flag's heading in --help, by the class that first has its field."""
+    owner = next(
+        c for c in reversed(kind.__mro__) if name in getattr(c, "__dataclass_fields__", ())
+    )
+    return GROUPS.get(owner.__name__, GROUPS["Settings"])
 
 
 def parser_for(
@@ -164,10 +184,12 @@ def parser_for(
     parser = argparse.ArgumentParser(
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="%(prog)s [flags]",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         conflict_handler="resolve",  # two families may have a setting of one name
     )
+    groups = {title: parser.add_argument_group(title) for title in GROUPS.values()}
     for kind in kinds:
         comments = comments_of(kind) | dict.fromkeys(hidden, argparse.SUPPRESS)
         for field in settable(kind):
@@ -181,6 +203,8 @@ def parser_for(
                 )
             elif get_origin(takes) is Literal:
                 how = {"metavar": "|".join(map(str, get_args(takes)))}
-            parser.add_argument(flag_of(field.name), help=comments.get(field.name), **how)
-    parser.add_argument("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="the same")
+            group = groups[group_of(kind, field.name)]
+            group.add_argument(flag_of(field.name), help=comments.get(field.name), **how)
+    add = groups[GROUPS["Settings"]].add_argument
+    add("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="any of these flags")
     return parser

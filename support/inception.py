@@ -6,12 +6,11 @@ from pathlib import Path
 
 from support.devices import tf32
 from support.errors import InputError
+from support.files import downloading
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
-from torchvision.models.inception import BasicConv2d
 
 INCEPTION_URL = "https://huggingface.co/timm/inception_v3.tv_in1k/resolve/main/model.safetensors"
 INCEPTION_SHA256 = "9c452c63a67fd03a38a78c401ba12d4be0e926df63c93403de3a29f6df20fefb"
@@ -31,11 +30,14 @@ def tensors_in(content: bytes) -> dict[str, Tensor]:
 
 def load_inception(data_dir: Path) -> nn.Module:
     """InceptionV3 with torchvision's ImageNet weights, as far as its 2,048 pooled features."""
+    from torchvision.models.inception import BasicConv2d, inception_v3  # it is slow to import
+
     path = data_dir / f"inception_v3-{INCEPTION_SHA256[:16]}.safetensors"
     try:
         if not path.exists():
             data_dir.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(INCEPTION_URL, str(path), INCEPTION_SHA256)
+            with downloading():
+                torch.hub.download_url_to_file(INCEPTION_URL, str(path), INCEPTION_SHA256)
         if hashlib.sha256(content := path.read_bytes()).hexdigest() != INCEPTION_SHA256:
             raise ValueError("wrong SHA-256")
     except Exception as error:  # offline, or a damaged file
@@ -43,7 +45,7 @@ def load_inception(data_dir: Path) -> nn.Module:
             f"the Inception weights could not be downloaded or read. Save {INCEPTION_URL} as "
             f"{path}, or use --features oracle."
         ) from error
-    net = torchvision.models.inception_v3(aux_logits=False, init_weights=False).eval()
+    net = inception_v3(aux_logits=False, init_weights=False).eval()
     net.load_state_dict(tensors_in(content))
     net.fc = nn.Identity()
     for block in list(net.modules()):  # folding the batch norms in is faster, and changes nothing

@@ -27,8 +27,8 @@ T = TypeVar("T")
 II = Annotated[T, "stage II"]
 Sampling = Annotated[T, "sampling"]  # --sample may change it too
 
-BUILT_IN = ("cmnist", "mnistcorr", "ccifar", "celeba")
-READER = 4  # the rules by which own images are read. A stored run keeps those that it had.
+BUILT_IN: dict[str, Any] = {}  # the function that builds each set. It is data.BUILDERS.
+READER = 5  # the rules for own images. Since 5 a run stores what it read, so they may change.
 MAX_SAMPLES = 1_000_000  # they are held in memory
 
 
@@ -128,6 +128,8 @@ def default_data_dir() -> Path:
 
 @dataclass(frozen=True)
 class Machine:
+    """Where it runs."""
+
     device: str = "auto"  # cpu, cuda, cuda:N or mps (default: a GPU if there is one)
     data_dir: Path = field(default_factory=default_data_dir)  # downloads and caches
 
@@ -144,7 +146,7 @@ class Options(Machine):
     x1: str | None = None  # with --sample: the value of x1 (default: each in turn)
     x2: str | None = None  # with --sample: the value of x2 (default: each in turn)
     balance: bool = False  # with --sample: draw what evens the set out
-    anyway: bool = False  # with --sample: write images even if they were found to do harm
+    anyway: bool = False  # with --sample: go on though the images do harm, or the script is another
 
 
 def marked(kind: Any, mark: str) -> set[str]:

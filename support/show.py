@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -59,6 +60,10 @@ def table(results: Scores) -> str:
         x1, x2 = ("-" if row[key] is None else f"{row[key]:.3f}" for key in ("x1", "x2"))
         lines.append(f"The method's own classifiers on real {group} images: x1 {x1}, x2 {x2}")
     return "\n".join(lines)
+
+
+def to_uint8(y: Tensor) -> Tensor:
+    return ((y + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
 def to_picture(image: Tensor) -> Image.Image:

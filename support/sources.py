@@ -4,16 +4,16 @@ from pathlib import Path
 
 from support import pictures
 from support.errors import InputError
-from support.files import locked
+from support.files import digest_of, downloading, locked
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.datasets import CIFAR10, MNIST
 
 Labelled = tuple[Tensor, Tensor]  # uint8 images, and the class (N,) of each
 
 BUNDLED_DIGITS = Path(__file__).parent.parent / "assets" / "digits.npz"
+MNIST_DIGEST = "1e35582d42a90940"  # of its pixels and labels. torchvision checks CIFAR-10 itself.
 CIFAR_CLASSES = ("automobile", "bird", "dog", "horse", "ship")
 # Where torchvision, Kaggle and the original download keep each part.
 ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "Anno/list_attr_celeba.txt")
@@ -29,15 +29,23 @@ IMAGES = (
 
 def mnist(data_dir: Path) -> tuple[Labelled, Labelled]:
     """MNIST's training and test digits, (N, 28, 28)."""
+    from torchvision.datasets import MNIST  # here, since torchvision takes a second to import
+
+    raw = data_dir / "MNIST" / "raw"
     try:
-        with locked(data_dir / "cache" / "mnist.lock"):  # runs that start together wait
+        with (
+            locked(data_dir / "cache" / "mnist.lock"),
+            downloading(),
+        ):  # runs that start together wait
             train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
     except Exception as error:  # a failed download and a cut file raise many different types
+        names = ", ".join(name.removesuffix(".gz") for name, _ in MNIST.resources)
         raise InputError(
-            f"MNIST could not be read or downloaded. Put its four unpacked *-ubyte files in "
-            f"{data_dir / 'MNIST' / 'raw'}, or empty that folder and go online. "
-            "--preset demo needs no download."
+            f"MNIST could not be read or downloaded. Put {names} in {raw}, unpacked and with just "
+            "those names, or empty that folder and go online. --preset demo needs no download."
         ) from error
+    if digest_of([train.data, train.targets, test.data, test.targets]) != MNIST_DIGEST:
+        raise InputError(f"the files in {raw} are not MNIST. Move them away, and go online.")
     return (train.data, train.targets), (test.data, test.targets)
 
 
@@ -50,8 +58,13 @@ def bundled_digits() -> Labelled:
 
 
 def cifar_batches(data_dir: Path, train: bool) -> Labelled:
+    from torchvision.datasets import CIFAR10
+
     try:
-        with locked(data_dir / "cache" / "cifar10.lock"):  # runs that start together wait
+        with (
+            locked(data_dir / "cache" / "cifar10.lock"),
+            downloading(),
+        ):  # runs that start together wait
             cifar = CIFAR10(data_dir, train=train, download=True)
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(
@@ -77,9 +90,9 @@ def cifar_files(folder: Path, cache: Path) -> Labelled:
 def cifar(data_dir: Path) -> tuple[Labelled, Labelled, str]:
     """Five of CIFAR-10's classes, to train and to test on, and the form that they were found in."""
     folder, cache = data_dir / "cifar10", data_dir / "cache"
-    if folder.is_dir() and not (data_dir / CIFAR10.base_folder).is_dir():
+    if folder.is_dir() and not (data_dir / "cifar-10-batches-py").is_dir():
         train, test = (cifar_files(folder / part, cache) for part in ("train", "test"))
-        return train, test, "CIFAR-10 as image files"
+        return train, test, f"CIFAR-10 as image files {digest_of([*train, *test])[:8]}"
     train, test = (cifar_batches(data_dir, part) for part in (True, False))
     return train, test, "CIFAR-10's original batches"
 
@@ -107,11 +120,18 @@ def read_faces(root: Path) -> dict[str, tuple[int, int, bool]]:
     """
     path, partition_path = find(root, ATTRIBUTES), find(root, PARTITION)
     partition = {cells[0]: cells[-1] for _, cells in read_table(partition_path)}
-    table = [(n, cells) for n, cells in read_table(path) if len(cells) > 1]  # drops the count line
+    lines = read_table(path)
+    table = [(n, cells) for n, cells in lines if len(cells) > 1]  # without the .txt's count line
     header = [name for name in table[0][1] if name != "image_id"] if table else []
     wanted = ("Male", "Black_Hair", "Blond_Hair")
     if not set(wanted) <= set(header):
         raise InputError(f"{path} does not open with CelebA's attribute names. Download it again.")
+    count = lines[0][1][0]
+    promised = max(
+        len(partition) - ("image_id" in partition), int(count) if count.isdecimal() else 0
+    )
+    if len(table) - 1 < promised:
+        raise InputError(f"{path} has {len(table) - 1:,} of {promised:,} rows. Download it again.")
     faces, columns = {}, [header.index(name) for name in wanted]
     for n, (name, *values) in table[1:]:
         if len(values) != len(header) or not set(values) <= {"1", "-1"}:
@@ -131,7 +151,7 @@ def celeba(data_dir: Path, size: int) -> tuple[Tensor, Tensor]:
     root = data_dir / "celeba"
     folder, faces = find(root, IMAGES), read_faces(root)
     facts = torch.tensor(list(faces.values())).view(-1, 3).long()
-    if len(facts[facts[:, 2] == 1].unique(dim=0)) < 4:
+    if len(facts.unique(dim=0)) < 8:  # four pairs, to train on and to hold out
         raise InputError(f"{root} lacks a pair of gender and hair colour. Unpack all of CelebA.")
     paths = [folder / name for name in faces]
     if not paths[0].exists() and any(folder.glob("*.png")):  # that release keeps the tables' .jpg

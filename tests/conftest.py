@@ -6,7 +6,7 @@ import baselines
 import data
 import metrics
 from beyond import edit, plus, published
-from support import devices
+from support import devices, drawing
 from support.settings import Choice
 
 import pytest
@@ -108,14 +108,14 @@ def quick_runs(monkeypatch, judge):
     """For runs whose scores and pictures are not on trial. Those are two thirds of each."""
     load = data.load
 
-    def quick_load(s, data_dir=None):
+    def quick_load(s, *more):
         choice = Choice(**{field.name: getattr(s, field.name) for field in fields(Choice)})
-        return with_few_held_out(choice) if s.dataset in data.BUILDERS else load(s, data_dir)
+        return with_few_held_out(choice) if s.dataset in data.BUILDERS else load(s, *more)
 
     monkeypatch.setattr(data, "load", quick_load)
     monkeypatch.setattr(metrics.Judge, "copied", lambda self, split: {"memorisation": None})
-    monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self: judge.worst)
-    monkeypatch.setattr(metrics, "draw_grid", lambda *args: data.Image.new("RGB", (8, 8)))
+    monkeypatch.setattr(metrics.Judge, "worst_pair", lambda self, worst=judge.worst: worst)
+    monkeypatch.setattr(drawing, "draw_grid", lambda *args: data.Image.new("RGB", (8, 8)))
 
 
 @pytest.fixture

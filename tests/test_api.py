@@ -7,7 +7,7 @@ from tools import api
 
 import pytest
 import torch
-from test_folders import load, table, write
+from helpers import load, table, write
 from torch.utils.data import TensorDataset
 
 FOLDER = {"dataset": "set", "attributes": ("shape", "ground"), "preset": "demo"}

@@ -26,7 +26,7 @@ def test_an_epoch_is_counted_over_each_stages_own_images(tiny_presets, monkeypat
 
 def test_what_cannot_be_measured_says_so(tiny_presets, capsys):
     text = printed(capsys, "steps", "inception")
-    assert text.count("eager: a plain loop") == 3 and text.count("not measured") == 1
+    assert text.count("not measured") == 2
 
 
 def test_the_other_frechet_distance_is_the_same_number():

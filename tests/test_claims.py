@@ -1,8 +1,8 @@
 from tools import claims, rows
 
 import pytest
+from helpers import row
 from scipy.stats import ttest_ind
-from test_report import row
 
 
 def test_the_margin_is_welchs_interval():

@@ -1,65 +1,88 @@
-"""Which changes to the code make a run out of date, and which do not."""
+"""A finished run is reused only if the code in memory is the code that trained it."""
 
-import ast
+import sys
 from pathlib import Path
+from types import ModuleType
 
-import baselines
 import data
-import ddpm
-import gan
+import metrics
+import vae
 from support import code_hash
-from tools.wheel import as_a_package
+from tools import scripts
 
 import pytest
+import torch
+
+SOURCE = Path(vae.__file__).read_text("utf-8")
 
 
-def is_a_change(module, old, new):
-    assert old in (source := Path(module.__file__).read_text("utf-8"))
-    return code_hash.of_source(source) != code_hash.of_source(source.replace(old, new))
+@pytest.fixture
+def code_of(monkeypatch):
+    def hashed(source):
+        monkeypatch.setitem(sys.modules, "mine", module := ModuleType("mine"))
+        exec(source, vars(module))
+        return module.SCRIPT.code()
 
-
-@pytest.mark.parametrize(
-    "module, old, new",
-    [
-        (gan, "# Eq. 2", "# so"),
-        (gan, "the whole method", "all"),
-        (gan, "\n\n\n", "\n\n"),
-        (gan, "import math\n", "import os\nimport math\n"),
-        (ddpm, "Give a multiple of 8", "Use {8} or {2 * 8}"),
-        (data, "A model can only guess", "It is left to chance"),
-        (data, "held out", "unseen"),
-    ],
-)
-def test_words_and_layout_do_not_count(module, old, new):
-    assert not is_a_change(module, old, new)
+    return hashed
 
 
 @pytest.mark.parametrize(
-    "module, old, new",
+    "old, new, counts",
     [
-        (gan, "softplus", "relu"),
-        (gan, "import Adam", "import AdamW as Adam"),
-        (gan, "BOOST = 4", "BOOST = 4.5"),
-        (ddpm, "bias=False", "bias=None"),
-        (data, "SIGMA * ", ""),
+        ("# Eq. 2", "# so", False),
+        ("the whole method", "all", False),
+        ("\n\n\n", "\n\n", False),
+        ("import math\n", "import os\nimport math\n", False),
+        ("F.leaky_relu", "F.elu", True),
+        ("import Adam", "import AdamW as Adam", True),
+        ("BOOST = 4", "BOOST = 4.5", True),
+        ("bias=False", "bias=None", True),
+        ("warm_up: int = 100", "warm_up: int = 10", True),
+        ("steps1=1500", "steps1=15", True),
+        ("hidden: int = 256", "hidden: int = 25", True),
     ],
 )
-def test_what_is_computed_counts(module, old, new):
-    assert is_a_change(module, old, new)
+def test_only_what_is_computed_counts(code_of, old, new, counts):
+    assert old in SOURCE
+    assert (code_of(SOURCE.replace(old, new)) != vae.SCRIPT.code()) == counts
 
 
-def test_a_list_of_words_is_no_message():
-    assert len({code_hash.of_source(f'names = "a {last}".split()') for last in "bc"}) == 2
+@pytest.mark.parametrize(
+    "owner, name, value, counts",
+    [
+        (vae, "elbo_terms", lambda *args: None, True),
+        (vae.Head, "forward", lambda *args: None, True),
+        (data, "SIGMA", 0.1, True),
+        (metrics, "frechet_distance", lambda *args: None, False),  # the run is only scored again
+    ],
+)
+def test_what_a_notebook_replaces_counts(monkeypatch, owner, name, value, counts):
+    before = vae.SCRIPT.code()
+    monkeypatch.setattr(owner, name, value)
+    assert (vae.SCRIPT.code() != before) == counts
 
 
-def test_the_hash_is_the_same_on_every_python_and_once_installed():
-    source = "import data\ndef f(x: int, *, y=1) -> None:\n    return data.g(x[1:], f'{y}')\n"
-    assert code_hash.of_source(source) == code_hash.of_source(as_a_package(source)) == "74b1a3"
-    (function,) = ast.parse("def f(): pass").body
-    before, function._fields = code_hash.outline(function), (*function._fields, "of_a_later_python")
-    function.of_a_later_python = []
-    assert code_hash.outline(function) == before
+@pytest.mark.parametrize("use", ["from knobs import K\ndef f(): return K", "def f(): import knobs"])
+def test_the_users_own_modules_count(monkeypatch, use):
+    found = set()
+    for value in 1, 2, torch.ones(2), torch.zeros(2):
+        monkeypatch.setitem(sys.modules, "knobs", knobs := ModuleType("knobs"))
+        knobs.K, names = value, {"__name__": "mine"}
+        exec(use, names)
+        found.add(code_hash.of(names["f"]))
+    assert len(found) == 4
 
 
-def test_the_chvae_depends_on_the_gans_script_too():
-    assert gan in baselines.script("chvae", None).uses
+def test_a_file_that_is_edited_after_its_import_does_not_lend_its_name_to_the_old_code():
+    Path("mine.py").write_text(SOURCE, "utf-8")
+    imported = scripts.named("mine.py", {})
+    Path("mine.py").write_text(SOURCE.replace("BOOST = 4", "BOOST = 5"), "utf-8")
+    assert imported.code() == vae.SCRIPT.code() != scripts.named("mine.py", {}).code()
+
+
+def test_another_model_with_the_same_training_is_another_run():
+    class Model(vae.ProReGen):
+        def sample(self, x):
+            return -super().sample(x)
+
+    assert metrics.Script(vae.preset, Model, vae.train).code() != vae.SCRIPT.code()

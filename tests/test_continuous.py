@@ -7,7 +7,7 @@ from pathlib import Path
 import gan
 import metrics
 from beyond import continuous, slanted
-from support import runs, sources
+from support import notebook, runs, sources
 from support.errors import InputError
 from tools import api, compare, rows
 
@@ -82,7 +82,7 @@ def test_a_short_training_draws_rare_hues():
 
 
 def test_it_resumes_exactly_and_stage_two_leaves_the_backbone_alone(monkeypatch):
-    whole, log, steps = run("whole"), metrics.Notebook.log, iter(range(99))
+    whole, log, steps = run("whole"), notebook.Notebook.log, iter(range(99))
 
     def stop_or_log(*args):
         if next(steps) == 7:
@@ -90,7 +90,7 @@ def test_it_resumes_exactly_and_stage_two_leaves_the_backbone_alone(monkeypatch)
         log(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(metrics.Notebook, "log", stop_or_log)
+        patch.setattr(notebook.Notebook, "log", stop_or_log)
         run("broken")
     assert not changed(whole, run("broken"))
     moved = changed(whole, run("other", "--stage1", "whole", "--lr-res", "0.1"))

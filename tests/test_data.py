@@ -1,7 +1,8 @@
 import json
+import struct
 
 import data
-from support import files, flags, show, sources
+from support import asking, files, flags, show, sources
 from support.errors import InputError
 from support.settings import Choice, strength
 
@@ -125,7 +126,7 @@ def test_a_wrong_npz_is_refused_with_its_cause(digits, tmp_path, change, cause):
 
 def test_a_saved_folder_holds_the_same_pixels_and_names(digits, tmp_path):
     split = digits.held_out[::400]
-    pictures, cells = map(show.to_picture, split.images), data.cells_of(split, digits.layout)
+    pictures, cells = map(show.to_picture, split.images), asking.cells_of(split, digits.layout)
     files.write_folder(files.empty_folder(tmp_path / "out"), zip(pictures, cells, strict=True))
     rows = [json.loads(line) for line in (tmp_path / "out/metadata.jsonl").read_text().splitlines()]
     for row, image, x1, x2 in zip(rows, split.images, split.x1, split.x2, strict=True):
@@ -142,3 +143,17 @@ def test_a_plentiful_rare_pair_is_cut_but_never_below_the_rarest(zigzags, counts
     x1 = torch.arange(2).repeat_interleave(torch.tensor(counts))
     evened = zigzags.layout.evened(data.Labels(x1, 1 - x1, torch.empty(len(x1), 0)), enough)
     assert evened.x1.bincount().tolist() == kept
+
+
+def test_other_images_under_mnists_names_are_refused(tmp_path):
+    (raw := tmp_path / "MNIST/raw").mkdir(parents=True)
+    for part in "train", "t10k":
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 1, 28, 28) + bytes(784)
+        )
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 1) + bytes(1))
+    with pytest.raises(InputError, match="are not MNIST"):
+        load_set("cmnist", data_dir=tmp_path)
+    (raw / "train-images-idx3-ubyte").rename(raw / "train-images.idx3-ubyte")
+    with pytest.raises(InputError, match="Put train-images-idx3-ubyte, "):
+        load_set("cmnist", data_dir=tmp_path)

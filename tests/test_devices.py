@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import ddpm
 import gan
 from support import capture, devices, notebook
 from support.errors import InputError
-from tools import check, estimate, scripts
+from tools import check, grid, scripts
 from tools.rehearsal import Rehearsal, made_up
 
 import pytest
@@ -54,7 +55,7 @@ class Tape(TorchDispatchMode):
         self.is_fresh = False
 
 
-@pytest.mark.parametrize("name", [*scripts.OURS, "published"])
+@pytest.mark.parametrize("name", [*grid.FAMILIES, "published"])
 def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, monkeypatch, name):
     monkeypatch.setattr(capture, "CudaGraph", Tape)
     monkeypatch.setattr(capture, "WARM_UP", 1)
@@ -69,8 +70,8 @@ def test_a_recorded_step_replays_with_new_batches_rates_and_noise(tiny_presets, 
 def test_recorded_sampling_draws_what_eager_sampling_does(family, monkeypatch):
     monkeypatch.setattr(capture, "CudaGraph", Tape)
     monkeypatch.setattr(capture, "WARM_UP", 0)
-    s = family.PRESETS["demo"]
-    check.compare_samples(s, torch.device("cpu"), n=500)
+    check.compare_samples(family.PRESETS["demo"], torch.device("cpu"), n=500)
+    check.compare_replays(torch.device("cpu"))
 
 
 def test_the_first_working_card_is_taken_and_a_busy_one_is_no_reason_for_the_cpu(monkeypatch):
@@ -110,30 +111,21 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "line, remedy",
-    [
-        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", "cu126"),
-        ("NVIDIA A100, 535.104.05, 8.0", "cu126"),
-        ("NVIDIA H100, 580.65.06, 9.0", "cu130"),
-        ("NVIDIA GeForce RTX 5090, 570.86, 12.0", "Update the driver"),
-        ("Tesla T4, 470.57.02", "Update the driver"),
-    ],
-)
-def test_a_card_that_torch_cannot_use_stops_the_grid_with_its_remedy(card, capsys, line, remedy):
-    card(line)
-    with pytest.raises(InputError, match=f"driver {line.split(', ')[1]}.*{remedy}.*\nPRESET=small"):
-        check.main(["--find-jobs"])
-    assert devices.device_named("auto").type == "cpu" and remedy in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
     "preset, cores, gib, jobs", [("small", 16, 78, 16), ("small", 16, 10, 3), ("paper", 16, 8, 1)]
 )
 def test_the_jobs_fit_the_cores_and_the_card(monkeypatch, preset, cores, gib, jobs):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    monkeypatch.setattr(check, "host_memory", lambda: 64 * 2**30)
+    monkeypatch.setattr(check, "container_limit", lambda name: float("inf"))
+    monkeypatch.setattr(devices, "nvidia_smi", lambda fields: "Default")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gib * 2**30, 80 * 2**30))
     assert check.jobs_for(preset, torch.device("cuda", 0)) == jobs
     assert check.jobs_for(preset, torch.device("cpu")) == cores
+    for limits in {"cpu.max": 2.5}, {"memory.max": 5 * 2**30}:
+        monkeypatch.setattr(check, "container_limit", lambda name, of=limits: of.get(name, 1e99))
+        assert check.jobs_for(preset, torch.device("cpu")) == 2
+    monkeypatch.setattr(devices, "nvidia_smi", lambda fields: "Exclusive_Process")
+    assert check.jobs_for(preset, torch.device("cuda", 0)) == 1
 
 
 def test_mps_is_the_default_where_it_is_and_refuses_compile(monkeypatch):
@@ -162,28 +154,9 @@ def test_help_is_printed_in_a_windows_code_page():
     assert result.returncode == 0 and b"--lr-res" in result.stdout
 
 
-def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, capsys):
-    rates = estimate.cache(lambda s, is_captured, device: ({"I": 1.0, "II": 2.0}, 0.5, 0))
-    monkeypatch.setattr(estimate, "rates", rates)
-    monkeypatch.setattr(estimate, "scoring_rates", lambda *args: (1800.0, 0.0))
-    line = "python gan.py --steps1 3600 --steps2 1800 --samples 3600 --seed"
-    lines = [f"{line} 0", f"{line} 1", f"{line} 1 --stage1 runs/later"]
-    estimate.report(lines, "small", torch.device("cpu"), Path())
-    assert "4.0 hours a seed, and 8.0 hours for all 2, of which 3.0 is" in capsys.readouterr().out
-
-
-def test_the_check_passes_on_a_cpu(tiny_presets, quick_runs, monkeypatch, capsys):
-    lines = "python vae.py --preset demo\npython -m beyond.edit --preset demo --dataset celeba"
-    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: False, read=lambda: lines))
-    check.main(["--preset", "demo"])
-    assert "ok: 2 kinds of run" in capsys.readouterr().out
-    with pytest.raises(InputError, match="differ"):
-        check.require_alike("these", torch.tensor([1.0]), torch.tensor([1.1]))
-
-
 @pytest.mark.parametrize("name", ["vae", "gan", "ddpm"])
 def test_for_the_comparison_another_device_gets_every_draw_from_the_cpu(tiny_presets, name):
-    s, states = scripts.OURS[name].preset("demo", "cmnist"), []
+    s, states = scripts.named(name, {}).preset("demo", "cmnist"), []
     for device in "cpu", "meta":
         with check.DrawnOnTheCpu():
             Rehearsal(device, 1).rehearse(*made_up("cmnist"), s)
@@ -197,7 +170,7 @@ GPUS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda"
 @pytest.mark.parametrize("device", GPUS)
 def test_a_gpu_gives_the_cpus_losses_and_resumes(device, data_dir):
     check.compare_with_cpu("demo", torch.device(device))
-    check.resume_and_score("demo", torch.device(device), data_dir)
+    check.resume_and_score("demo", torch.device(device), data_dir, device == "cuda")
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -210,3 +183,62 @@ def test_a_gpus_run_is_sampled_on_a_cpu(family, device):
 @pytest.mark.cuda
 def test_captured_steps_match_eager_ones():
     check.compare_with_eager("demo", torch.device("cuda"))
+
+
+class SameNoise(Tape):
+    def replay(self):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(99)
+            super().replay()
+
+
+@pytest.mark.parametrize("fault", ["noise", "labels", "grey"])
+def test_the_check_fails_on_a_broken_graph(tiny_presets, monkeypatch, fault):
+    monkeypatch.setattr(capture, "CudaGraph", SameNoise if fault == "noise" else Tape)
+    monkeypatch.setattr(capture, "WARM_UP", 0)
+    if fault == "labels":
+        monkeypatch.setattr(capture, "fill", lambda slot, argument: None)
+    if fault == "grey":
+        monkeypatch.setattr(
+            ddpm.ProReGen, "sample", lambda model, x: torch.zeros(len(x), 3, 28, 28)
+        )
+    else:
+        with pytest.raises(InputError, match="does not get the"):
+            check.compare_replays(torch.device("cpu"))
+    with pytest.raises(InputError, match="samples differ"):
+        check.compare_samples((ddpm if fault == "grey" else gan).PRESETS["demo"], "cpu", n=500)
+
+
+def test_a_failed_capture_names_the_flag_that_does_without(monkeypatch):
+    monkeypatch.setattr(capture, "CudaGraph", Tape)
+    monkeypatch.setattr(capture, "WARM_UP", 0)
+    with pytest.raises(InputError, match="--no-compile"):
+        capture.captured(lambda y: {"y": y @ torch.ones(3)}, "cpu")(torch.ones(2))
+
+
+def test_a_card_that_torch_cannot_use_stops_the_grid_with_its_remedy(card, capsys, monkeypatch):
+    card("Tesla V100, 470.57")
+    monkeypatch.delenv("PRESET", raising=False)
+    with pytest.raises(InputError, match="V100, 470.57.*--torch-backend auto.*\nPRESET=small"):
+        check.main(["--find-jobs"])
+    assert devices.device_named("auto").type == "cpu" and "driver" in capsys.readouterr().err
+
+
+def test_the_estimate_is_steps_and_samples_at_their_measured_rates(monkeypatch, capsys):
+    rates = check.cache(lambda s, is_captured, device: ({"I": 1.0, "II": 2.0}, 0.5, 0))
+    monkeypatch.setattr(check, "rates", rates)
+    monkeypatch.setattr(check, "scoring_rates", lambda *args: (1800.0, 0.0))
+    own = grid.kind("family", steps1=3600, steps2=1800, samples=3600)
+    kinds = (own, 0), (own, 1), (own._replace(on=own), 1)
+    jobs = [grid.Job(kind, "cmnist", "gan", "0.99", "small", seed) for kind, seed in kinds]
+    check.estimate(jobs, torch.device("cpu"), Path(), False)
+    assert "4.0 hours a seed, and 8.0 hours for all 2, of which 3.0 is" in capsys.readouterr().out
+
+
+def test_the_check_passes_on_a_cpu(tiny_presets, quick_runs, monkeypatch, capsys):
+    for name, value in {"PRESET": "demo", "DATASET": "ccifar", "FAMILY": "edit"}.items():
+        monkeypatch.setenv(name, value)
+    check.main([])
+    assert "ok: 1 kinds of run" in capsys.readouterr().out
+    with pytest.raises(InputError, match="differ"):
+        check.require_alike("these", torch.tensor([1.0]), torch.tensor([1.1]))

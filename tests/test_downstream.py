@@ -3,16 +3,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import data
 import gan
 from beyond import verdict
-from support import runs
+from support import files, runs
 from support.errors import InputError
-from tools import api, downstream
+from tools import api, downstream, export
 
 import pytest
 import torch
-from test_folders import table, write
+from helpers import table, write
 
 
 def test_perfect_samples_help_the_classifier(digits, monkeypatch):
@@ -21,7 +20,7 @@ def test_perfect_samples_help_the_classifier(digits, monkeypatch):
     Path("run").mkdir()
     settings = {"dataset": "cmnist", "corr": 0.99, "preset": "demo", "seed": 0}
     runs.save_results(Path("run/results.json"), {"settings": settings})
-    data.save_npz(Path("run/samples.npz"), digits.oracle_train)
+    files.save_samples(Path("run/samples.npz"), digits.oracle_train)
     downstream.main(["run", "--steps", "100", "--device", "cpu"])
     record = json.loads(Path("run/downstream.json").read_text())
     assert "pretrained network: not run, since the Inception weights" in verdict.table(record)
@@ -60,7 +59,7 @@ def right(n, usual, rare):
 )
 def test_the_verdict_is_against_the_best_rival_on_the_rare_pairs(n, rival, ours, said):
     ways = {"biased": right(n, 1, 0), "jitter": right(n, *rival), verdict.OURS: right(n, *ours)}
-    text = verdict.verdict(ways, held_out(n), torch.arange(n), classes=2)
+    text = "".join(verdict.verdict(ways, held_out(n), torch.arange(n), classes=2))
     assert (
         said in text and "colour jitter" in text and text.startswith("helps") == ("helps" in said)
     )
@@ -69,7 +68,7 @@ def test_the_verdict_is_against_the_best_rival_on_the_rare_pairs(n, rival, ours,
 def test_a_perfect_classifier_is_not_at_chance_where_one_pair_alone_is_held_out():
     held = verdict.Examples(*(column[1::4] for column in held_out(320)))
     ways = {"biased": torch.zeros(5, 80), verdict.OURS: torch.ones(5, 80)}
-    assert verdict.verdict(ways, held, torch.arange(80), classes=2).startswith("helps: +1.00")
+    assert verdict.verdict(ways, held, torch.arange(80), classes=2)[0] == "helps"
 
 
 def test_the_probe_has_a_verdict_of_its_own(zigzags, monkeypatch):
@@ -78,12 +77,19 @@ def test_the_probe_has_a_verdict_of_its_own(zigzags, monkeypatch):
     monkeypatch.setattr(verdict, "load_inception", lambda data_dir: pixels)
     monkeypatch.setattr(verdict, "PROBE_SIZE", 28)
     monkeypatch.setattr(verdict, "from_scratch", lambda given, held, *_, **how: held.label >= 0)
+    seen, features = [], verdict.inception_features
+    monkeypatch.setattr(verdict, "PROBE_IMAGES", 300)
+    monkeypatch.setattr(
+        verdict,
+        "inception_features",
+        lambda net, y, *a: seen.append(len(y)) or features(net, y, *a),
+    )
     wrong = replace(zigzags.oracle_train, x1=1 - zigzags.oracle_train.x1)
     record = verdict.try_downstream(zigzags, wrong, 0, torch.device("cpu"), Path())
     scores = record["probe"]["accuracy"]
     assert scores["re-weighted"]["rare"] > scores["biased"]["rare"] > 0
     assert record["verdict"].startswith("does not help")
-    assert record["probe"]["verdict"].startswith("hurts")
+    assert record["probe"]["finding"] == "hurts" and seen[1] == 4 * 300 < len(wrong)
 
 
 @pytest.mark.parametrize(
@@ -137,5 +143,23 @@ def test_each_way_weighs_the_pairs_as_it_should(way, expected):
     """Every image is the same, so the classifier can only learn how often it meets label 1."""
     pair = torch.tensor([0, 1, 2, 2, 2])
     train = verdict.Examples(torch.zeros(5, 1, 8, 8), pair // 2, pair, pair > 0)
-    verdict.fit(net := verdict.classifier(train.images, 2), train, way, 300, dro=0.0)
+    verdict.fit(net := verdict.classifier(1, 8, 2), train, way, 300, dro=0.0)
     assert net(train.images - 1).softmax(1)[0, 1].item() == pytest.approx(expected, abs=0.05)
+
+
+def test_a_verdict_of_harm_outlives_an_export_a_skipped_probe_and_a_cut(tiny_presets, hasty_oracle):
+    write(), table()
+    run = api.train("gan", dataset="set", attributes=("shape", "ground"), preset="demo").folder
+    fine, hurts = (
+        {"accuracy": {}, "finding": w, "verdict": "any words"} for w in ("helps", "hurts")
+    )
+    verdict.save(run, fine | {"probe": hurts})
+    verdict.save(run, fine | {"probe": fine | {"finding": "not run"}})
+    export.main([str(run), "--out", "small"])
+    for folder in run, "small":
+        with pytest.raises(InputError, match="did harm to a linear probe"):
+            gan.SCRIPT.main(["--sample", str(folder), "--balance"])
+    (path := run / "downstream.json").write_bytes(path.read_bytes()[:40])
+    with pytest.raises(InputError, match="downstream.json is damaged"):
+        gan.SCRIPT.main(["--sample", str(run), "--balance"])
+    assert not Path("samples").exists()

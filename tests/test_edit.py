@@ -12,9 +12,8 @@ from support.errors import InputError
 import numpy as np
 import pytest
 import torch
-from helpers import InMemory, changed, interrupt, run
+from helpers import InMemory, changed, interrupt, load, picture, run, table, write
 from PIL import Image
-from test_folders import load, picture, table, write
 
 FOLDER = ["--dataset", "set", "--attributes", "shape", "ground", "--corr", "natural"]
 FAST = ["--ema", "0"]  # so that four steps show in the edits

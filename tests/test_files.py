@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import socket
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -49,7 +51,6 @@ def test_without_flock_one_of_two_jobs_is_refused(tiny_presets, quick_runs, monk
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", no_flock)
-    run(gan, "a", "--steps2", "0")
     save, jobs = Notebook.save, iter([lambda: run(gan, "a", "--steps2", "6")])
 
     def save_and_meet_another_job(notebook):
@@ -88,7 +89,8 @@ def test_a_preview_replaces_its_own_files_and_nobody_elses():
 def test_a_folder_that_a_killed_sampling_left_is_passed_over():
     Path("samples").mkdir()
     Path("samples/000000.png").write_text("half")
-    assert files.samples_folder(None) == Path("samples-2")
+    with files.samples_folder(None, None) as (folder, _):
+        assert folder == Path("samples-2")
 
 
 def test_a_name_that_is_not_unicode_is_written_and_read_back():
@@ -118,3 +120,24 @@ def test_many_flags_make_a_name_that_a_file_system_takes():
         for value in (1e-3 / 3, 1e-3 / 7)
     ]
     assert len(names[0]) < 100 and names[0] != names[1]
+
+
+def test_two_commands_at_once_never_share_a_folder_or_a_seed():
+    with files.samples_folder(None, None) as first, files.samples_folder(None, None) as second:
+        assert (first, second[0]) == ((Path("samples"), 0), Path("samples-2")) and second[1] != 0
+        with pytest.raises(InputError, match="being written"), files.new_folder([first[0]]):
+            pass
+    assert not os.listdir("samples")
+
+
+def test_a_cache_is_its_owners_alone():
+    files.cached(Path("cache/x"), [], lambda: 1)
+    assert next(Path("cache").glob("*.pt")).stat().st_mode & 0o077 == 0
+
+
+def test_a_download_gives_up_on_silence_and_writes_no_percentages_to_a_file(capsys):
+    with files.downloading():
+        print("50%", file=sys.stderr)
+        with socket.socket() as connection:
+            assert connection.gettimeout() < 30
+    assert socket.getdefaulttimeout() is None and not capsys.readouterr().err

@@ -3,64 +3,22 @@
 import io
 import json
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import data
 import gan
 import metrics
-from support import pictures
+from support import files, pictures, preview
 from support.errors import InputError
 from support.own import holdout
+from tools import api
 
 import numpy as np
 import pytest
 import torch
-from helpers import load_set
+from helpers import PAIRS, N, assert_read_rightly, load, numbers, picture, table, write
 from PIL import Image, ImageCms, ImageEnhance, ImageOps
-
-N = 40
-PAIRS = [("ab"[i % 2], "uv"[(i % 2 + (i % 8 > 5)) % 2]) for i in range(N)]
-
-
-def picture(i):
-    blocks = np.random.default_rng(i).integers(40, 216, (4, 4, 3), dtype=np.uint8)
-    return Image.fromarray(blocks).resize((32, 32), Image.Resampling.BILINEAR)
-
-
-def write(name="{i}.png", image=picture, folder="set", **options):
-    for i, (x1, x2) in enumerate(PAIRS):
-        path = Path(folder, name.format(i=i, x1=x1, x2=x2, split="test" if i >= 32 else "train"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        image(i).save(path, **options)
-
-
-def table(
-    header="file_name,shape,ground", row="{i}.png,{x1},{x2}", name="set/metadata.csv", rows=range(N)
-):
-    cells = ({"i": i, "x1": PAIRS[i][0], "x2": PAIRS[i][1], "n": int(i >= 32)} for i in rows)
-    lines = [row(**c) if callable(row) else row.format(**c) for c in cells]
-    Path(name).write_text("\n".join([header, *lines]), encoding="utf-8")
-
-
-def load(**flags):
-    return load_set("set", attributes=("shape", "ground"), **flags)
-
-
-def numbers(split):
-    """Which picture each image is."""
-    every = torch.from_numpy(np.stack([picture(i) for i in range(N)])).permute(0, 3, 1, 2)
-    return torch.cdist(split.images.flatten(1).float(), every.flatten(1).float()).argmin(1).tolist()
-
-
-def assert_read_rightly(dataset, held_out=None):
-    everything, layout = dataset.train.join(dataset.held_out), dataset.layout
-    assert sorted(numbers(everything)) == list(range(N))
-    labels = [
-        (layout.x1_names[a], layout.x2_names[b])
-        for a, b in zip(everything.x1, everything.x2, strict=True)
-    ]
-    assert labels == [PAIRS[i] for i in numbers(everything)]
-    assert held_out is None or sorted(numbers(dataset.held_out)) == list(held_out)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +164,7 @@ def test_a_class_may_have_a_splits_name(names):
         Path("set", old).rename(f"set/{new}")
     dataset = load()
     assert dataset.layout.x1_names == names and len(dataset.train) == 32
-    assert f"shape is the outer folder: {', '.join(names)}" in data.describe(dataset)
+    assert f"shape is the outer folder: {', '.join(names)}" in preview.describe(dataset)
 
 
 def test_folders_that_only_say_whether_a_pair_is_usual_are_no_labels():
@@ -235,7 +193,7 @@ def test_copies_and_groups_stay_on_one_side():
         numbers(dataset.held_out)
     )
     table("file_name,shape,ground,split", "{i}.png,{x1},{x2},{n}")
-    assert len(load().held_out) == 0 and "Left out: 8 rows held out" in data.describe(load())
+    assert len(load().held_out) == 0 and "Left out: 8 rows held out" in preview.describe(load())
 
 
 def compressed(image):
@@ -271,7 +229,7 @@ def test_a_patients_images_stay_on_one_side_unasked(tie):
     )
     dataset = load()
     held, trained = ({i // 2 for i in numbers(part)} for part in (dataset.held_out, dataset.train))
-    assert held and not held & trained and "Kept on one side" in data.describe(dataset)
+    assert held and not held & trained and "Kept on one side" in preview.describe(dataset)
 
 
 @pytest.mark.parametrize("change", [ImageOps.flip, lambda y: y.rotate(90), lambda y: y.rotate(180)])
@@ -300,7 +258,7 @@ def test_a_gap_or_a_list_is_no_class(value):
         with pytest.raises(InputError, match="in 3 rows, which may be no class.*--classes"):
             load()
         flags = {"ignore": [value]}
-    text = data.describe(dataset := load(**flags))
+    text = preview.describe(dataset := load(**flags))
     assert f"3 rows with the label {value!r}" in text and "1 rows with an empty label" in text
     assert dataset.layout.x2_names == ("u", "v") and value in load(classes=[value]).layout.x2_names
     with pytest.raises(InputError, match="no row has the label 'w'"):
@@ -341,7 +299,7 @@ def test_deep_pixels_get_one_scale_for_the_set():
     dataset = load()
     grey = dataset.train.join(dataset.held_out).images[:, 0, 0, 0].sort().values
     assert grey.tolist() == [round(255 * i / 39) for i in range(N)]
-    assert "30000 is black and 30390 is white" in data.describe(dataset)
+    assert "30000 is black and 30390 is white" in preview.describe(dataset)
     burnt_in = np.full((32, 32), 30_000, np.uint16)
     burnt_in[:4, :8] = 65_535
     Image.fromarray(burnt_in).save("set/0.png")
@@ -388,3 +346,43 @@ def test_a_runs_reading_is_stored_and_its_sampled_folder_is_scored(tiny_presets,
     metrics.main([str(run)])
     metrics.main(["samples", *flags, "--out", "scores.json"])
     assert json.loads(Path("scores.json").read_text())["minority"]["n_judged"] == 50
+
+
+def test_a_counter_that_starts_again_in_each_folder_ties_nothing():
+    counts = Counter()
+    for i in range(4 * N):
+        folder = Path("set", "test" if i % 40 >= 30 else "train", *PAIRS[i % 8])
+        folder.mkdir(parents=True, exist_ok=True)
+        counts[folder] += 1
+        pixels = np.random.default_rng(i).integers(256, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"pic_{counts[folder]:03}.png")
+    assert len(load().held_out) == 40 and len(load(reader=4).held_out) <= 40
+    assert "only 12 rare images are held out" in preview.describe(load())
+
+
+def test_a_run_keeps_its_list_under_other_rules_and_is_refused_once_a_file_changes(
+    tiny_presets, hasty_oracle, monkeypatch
+):
+    write(), table()
+    flags = ["--dataset", "set", "--attributes", "shape", "ground", "--preset", "demo"]
+    run, before = gan.SCRIPT.main(flags), load()
+    assert len(json.loads((run / "images.json").read_text())["images"]) == N
+    with monkeypatch.context() as patch:
+        patch.setattr(holdout, "a_fifth", None)
+        again = api.load(run).dataset
+    assert again.layout == before.layout and again.held_out.images.equal(before.held_out.images)
+    for change in lambda: picture(99).save("set/0.png"), lambda: table(row="{i}.png,{x2},{x1}"):
+        write(), change()
+        with pytest.raises(InputError, match="have changed since"):
+            metrics.main([str(run)])
+
+
+def test_a_second_level_that_repeats_the_first_is_refused():
+    write("{x1}/{x1}({x2})/{i}.png")
+    with pytest.raises(InputError, match="no ground occurs with more than one shape"):
+        load()
+
+
+def test_samples_may_name_a_colour_as_a_flag_does(digits):
+    files.write_folder(Path(), [(picture(0), {"digit": "7", "colour": "beige"})])
+    assert data.load_samples(Path(), digits.layout).x2.tolist() == [3]

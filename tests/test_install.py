@@ -9,7 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from test_folders import write
+from helpers import write
 
 ROOT = Path(__file__).parent.parent
 

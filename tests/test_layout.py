@@ -12,7 +12,7 @@ from support import runs
 
 ROOT = Path(__file__).parent.parent
 LEVELS = {"support": 0, "data": 1, "metrics": 2, "vae": 3, "gan": 3, "ddpm": 3}
-LEVELS |= {"baselines": 4, "beyond": 5, "tools": 6}
+LEVELS |= {"baselines": 4, "beyond": 5, "legacy": 6, "tools": 7}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for name in LEVELS
@@ -58,8 +58,8 @@ print(*sys.modules)
     command, env = [sys.executable, "-c", program], env | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     loaded = FILES.keys() & result.stdout.splitlines()[-1].split()
-    assert "metrics" in loaded and len(loaded) <= 16
-    assert not any(name.startswith(("support.own", "beyond", "tools")) for name in loaded)
+    assert "metrics" in loaded and len(loaded) <= 22
+    assert not any(name.startswith(("support.own", "beyond", "legacy", "tools")) for name in loaded)
     assert result.stdout.split()[1].isdecimal()  # the threads' wait is set before torch reads it
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import data
 import metrics
-from support import inception, show
+from support import drawing, files, inception, show
 from support.errors import InputError
 
 import numpy as np
@@ -113,16 +113,16 @@ def test_a_grid_has_x1_down_x2_across_and_one_noise_along_a_row(digits, monkeypa
         pixel = torch.stack([data.to_float(x.x1), data.to_float(x.x2), torch.rand(len(x))], dim=1)
         return pixel[:, :, None, None].expand(-1, -1, 28, 28)
 
-    assert min(metrics.draw_grid(sampler, digits, 0, CPU).size) > 560
+    assert min(drawing.draw_grid(sampler, digits, 0, CPU).size) > 560
     monkeypatch.setattr(show, "labelled", lambda cells, *names: cells)
-    x1, x2, noise = metrics.draw_grid(sampler, digits, 0, CPU)[..., 0, 0].permute(2, 0, 1)
+    x1, x2, noise = drawing.draw_grid(sampler, digits, 0, CPU)[..., 0, 0].permute(2, 0, 1)
     assert x1[:, 0].tolist() == x2[0].tolist() == list(range(10))
     assert (noise == noise[:, :1]).all() and len(noise.unique()) > 5
 
 
 def test_a_grid_of_few_pairs_has_several_of_each_beside_real_ones(zigzags, monkeypatch):
     monkeypatch.setattr(show, "labelled", lambda cells, *names: cells)
-    cells = metrics.draw_grid(lambda x: torch.rand(len(x), 1, 28, 28), zigzags, 0, CPU)
+    cells = drawing.draw_grid(lambda x: torch.rand(len(x), 1, 28, 28), zigzags, 0, CPU)
     assert len(cells[0, :7].unique(dim=0)) == 7
     for pair, row in enumerate(cells):
         assert row[7:].equal(zigzags.train.images[zigzags.layout.pair(zigzags.train) == pair][:3])
@@ -141,7 +141,7 @@ def test_non_finite_images_are_never_scored(digits):
 
 
 def test_the_script_scores_anyones_samples(judge, digits, tmp_path):
-    data.save_npz(tmp_path / "mine.npz", digits.held_out)
+    files.save_samples(tmp_path / "mine.npz", digits.held_out)
     metrics.main(["mine.npz", "--preset", "demo", "--out", "scores.json"])
     scores = json.loads((tmp_path / "scores.json").read_text())["minority"]
     assert scores["coverage"] == 1 and scores["frechet"] == pytest.approx(0, abs=1e-3)

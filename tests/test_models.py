@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import baselines
-import data
 import metrics
 from data import Labels, Layout, Split
+from support import asking
 from tools import scripts
 from tools.rehearsal import Rehearsal
 
@@ -25,7 +25,7 @@ class Watching(Rehearsal):
 
 
 def settings(family, method="proregen", dataset="cmnist", **changes):
-    script = scripts.of_run({"method": method, "model": family.Settings.model})
+    script = scripts.of_settings({"method": method, "model": family.Settings.model})
     return replace(script.preset("demo", dataset), **changes)
 
 
@@ -75,7 +75,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(family, zigzags, meth
 def test_the_networks_follow_the_dataset(family, dataset, size, method):
     layout = Layout(("a", "b"), ("p", "q", "r"), ("s", "t"), (0, 0, 1), 3, size)
     images = torch.randint(256, (6, 3, size, size), dtype=torch.uint8)
-    train, run = Split(**vars(data.every_pair(layout, 1)), images=images), Rehearsal("cpu", 1)
+    train, run = Split(**vars(layout.every_pair(1)), images=images), Rehearsal("cpu", 1)
     model = run.rehearse(layout, train, settings(family, method, dataset, batch1=2, batch2=2))
     assert all(loss.isfinite() for losses in run.losses for loss in losses.values())
     y = model.eval().sample(train[:2])
@@ -86,7 +86,7 @@ def test_the_networks_follow_the_dataset(family, dataset, size, method):
 def test_a_zigzags_end_points_reach_the_sample(family, zigzags, method):
     s = settings(family, method, "mnistcorr", lr_res=0.3 if family is baselines.ddpm else 0.02)
     model = Rehearsal("cpu", 3).rehearse(zigzags.layout, zigzags.train, s).eval()
-    asked = data.request(zigzags.layout, "even", "zigzag", 2)
+    asked = asking.request(zigzags.layout, "even", "zigzag", 2)
     first, again, second = (
         metrics.generate(model.sample, asked[i : i + 1], 0, "cpu").images for i in (0, 0, 1)
     )

@@ -112,7 +112,7 @@ class AcrossEachStage(Rehearsal):
 
 def of_a_run(name):
     method, model, which, *changes = name.split()
-    s = scripts.of_run({"method": method, "model": model}).preset("small", which)
+    s = scripts.of_settings({"method": method, "model": model}).preset("small", which)
     s = replace(s, **{key: json.loads(value) for key, value in (c.split("=") for c in changes)})
     shared = {field.name for field in fields(RunSettings)} - {"samples", "evenness", "features"}
     recipe = {key: value for key, value in asdict(s).items() if key not in shared}

@@ -9,8 +9,9 @@ from pathlib import Path
 import data
 import gan
 import metrics
-from support import runs
+from support import asking, runs
 from tools import api, export, rows
+from tools.rows import TWO_STAGES
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
             assert contents(run)[f"checkpoint-format{was}.pt"] == before["checkpoint.pt"]
         assert runs.load_results(run)["format"] == runs.FORMAT
         if (
-            state["settings"]["method"] in runs.TWO_STAGES
+            state["settings"]["method"] in TWO_STAGES
             and "single" not in run.name
             and state["step"] >= state["settings"]["steps1"]
         ):
@@ -81,10 +82,16 @@ def test_a_run_is_sampled_scored_and_lent_or_else_resumed(stored):
     if not is_editor or state["format"] >= 3:  # earlier, its sample had unchanged images too
         main(["--sample", str(run), "--samples", "4", *["--anyway", "--no-full-size"] * is_editor])
         assert_same_pixels(run.name)
+    (run / "results.json").unlink()  # as a message advises, if it is damaged
+    main(["--out", str(run)])
+    assert contents(run)["checkpoint.pt"] == before["checkpoint.pt"]
+    (run / "results.json").write_bytes(before["results.json"])
     if state["settings"]["model"] == "continuous":  # it has no oracle, and lends nothing
         return
     metrics.main([str(run)])
-    again, first = rows.read(run)
+    again, first = (
+        json.loads((run / f).read_text()) for f in ("results-oracle.json", "results.json")
+    )
     assert again["minority"]["n_judged"] > 0 and rows.experiment_of(again) == rows.experiment_of(
         first
     )
@@ -116,7 +123,7 @@ def test_an_old_folder_keeps_its_split_its_pixels_and_its_order_of_classes(forma
 @pytest.mark.parametrize("name", ["edit", "edit-photos"])
 def test_an_old_editor_makes_the_same_edits(format_2, name):
     run = api.load(f"runs/{name}")
-    edits = run.draw(data.request(run.layout, None, None, 4), seed=0, anyway=True).images
+    edits = run.draw(asking.request(run.layout, None, None, 4), seed=0, anyway=True).images
     then = np.stack([Image.open(path) for path in sorted(Path("expected", name).glob("*.png"))])
     assert (edits.permute(0, 2, 3, 1) - torch.from_numpy(then).int()).abs().max() <= 1
 

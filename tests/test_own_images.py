@@ -12,7 +12,7 @@ import baselines
 import data
 import gan
 import metrics
-from support import pictures, runs
+from support import pictures, preview, runs
 from support.errors import InputError
 from support.own import folder
 
@@ -75,7 +75,7 @@ def test_names_pairing_and_a_fifth_of_each_pair_held_out():
     assert layout.counts(train).tolist() == [[24, 4], [2, 20], [8, 0]]
     assert layout.counts(dataset.held_out).tolist() == [[6, 1], [0, 5], [2, 0]]
     assert torch.equal(train.images[:, :2, 0, 0], torch.stack([100 * train.x1, 200 * train.x2], 1))
-    text = data.describe(dataset)
+    text = preview.describe(dataset)
     assert "no training image shows (owl, snow)" in text and "hardly" not in text
 
 
@@ -101,7 +101,7 @@ def test_corr_thins_the_set_and_cannot_weaken_it():
     for corr, table in (0.945, [[24, 2], [1, 20], [8, 0]]), ("balanced", [[2, 2], [2, 2], [2, 0]]):
         dataset = load(corr=corr)
         assert dataset.layout.counts(dataset.train).tolist() == table
-    assert "hardly correlated" in data.describe(dataset)
+    assert "hardly correlated" in preview.describe(dataset)
     with pytest.raises(InputError, match="89.66% of the images already"):
         load(corr=0.8)
 

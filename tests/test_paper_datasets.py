@@ -4,7 +4,7 @@ import colorsys
 from types import SimpleNamespace
 
 import data
-from support import sources
+from support import asking, sources
 from support.errors import InputError
 
 import numpy as np
@@ -52,7 +52,7 @@ def test_a_zigzag_lies_where_its_end_points_say_and_clean_images_have_none():
     assert (marked.images * reach).sum() / marked.images.sum() > 0.99
     assert not layout.line(clean).any() and layout.line(marked).any(1, True).equal(reach == 1)
     assert reach.mean((1, 2, 3)).max() < 0.3
-    asked = data.request(layout, "even", "zigzag", 50)
+    asked = asking.request(layout, "even", "zigzag", 50)
     assert len(asked.extra.unique(dim=0)) > 25
 
 
@@ -64,7 +64,7 @@ def fake_cifar(monkeypatch, per_class, side):
         pixels = np.tile(20 * targets.astype(np.uint8)[:, None, None, None], (1, side, side, 3))
         return SimpleNamespace(classes=names, targets=targets.tolist(), data=pixels)
 
-    monkeypatch.setattr(sources, "CIFAR10", cifar)
+    monkeypatch.setattr("torchvision.datasets.CIFAR10", cifar)
 
 
 @pytest.mark.parametrize("corr, rare", [(0.7, 300), (0.8, 200), (0.99, 10), ("balanced", 800)])
@@ -85,6 +85,9 @@ def test_ccifar_is_the_same_from_torchvision_and_from_class_folders(monkeypatch,
             for i in range(n):
                 Image.new("L", (32, 32), grey).save(folder / f"{i}.png")
     files = load_set("ccifar", 0.8, data_dir=tmp_path)
+    Image.new("L", (32, 32), 7).save(folder / "0.png")
+    assert load_set("ccifar", 0.8, data_dir=tmp_path).layout.source != files.layout.source
+    Image.new("L", (32, 32), grey).save(folder / "0.png")
     fake_cifar(monkeypatch, 25, side=32)
     batches = load_set("ccifar", 0.8)
     assert counts(files) == counts(batches) and files.layout.source != batches.layout.source
@@ -150,7 +153,9 @@ def test_celeba_says_what_is_missing_or_wrong(tmp_path):
         load_set("celeba", 0.95, data_dir=tmp_path)
     write_celeba(tmp_path / "celeba", "torchvision")
     path = tmp_path / "celeba/list_attr_celeba.txt"
-    for text, cause in (path.read_text()[:-5], "row 41"), ("<html>Quota exceeded", "names"):
+    whole = path.read_text()
+    cut_short = whole.rpartition("\n")[0], "38 of 39 rows"
+    for text, cause in (whole[:-5], "row 41"), cut_short, ("<html>Quota exceeded", "names"):
         path.write_text(text)
         with pytest.raises(InputError, match=cause):
             load_set("celeba", "natural", data_dir=tmp_path)

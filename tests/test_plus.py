@@ -8,7 +8,7 @@ import gan
 import metrics
 from beyond import plus, plus_ddpm, plus_gan
 from data import Labels
-from support import runs
+from support import asking, runs
 from tools.rehearsal import Rehearsal
 
 import pytest
@@ -23,7 +23,7 @@ DDPM = replace(plus.preset("ddpm", "demo", "cmnist"), guidance=1.0)
 def test_the_heads_begin_by_changing_nothing(name, digits):
     model = plus.FAMILIES[name].Model(digits.layout, plus.preset(name, "demo", "cmnist")).eval()
     model.m.copy_(torch.eye(10))
-    asked = data.request(digits.layout, 7, 3, 4)
+    asked = asking.request(digits.layout, 7, 3, 4)
     ours, backbones = (metrics.generate(net.sample, asked, 0, "cpu") for net in (model, model.mjr))
     assert (ours.images.int() - backbones.images).abs().max() <= 1
 
@@ -90,7 +90,7 @@ def test_one_block_sees_only_a_patch(digits, blocks):
 
 
 def test_the_head_adds_the_noise_of_the_x2_that_is_asked_for(digits):
-    head, x = plus_gan.ResidualGenerator(digits.layout, GAN), data.every_pair(digits.layout, 1)[1:4]
+    head, x = plus_gan.ResidualGenerator(digits.layout, GAN), digits.layout.every_pair(1)[1:4]
     head.noise_scales.detach()[1, 0] = head.noise_scales.detach()[2, 1] = 0.1
     even, specks, plain = head(torch.zeros(3, 3, 28, 28), gan.residual(torch.eye(10), x), x)
     assert even.std().item() == pytest.approx(0.1, abs=0.01) and not plain.any()
@@ -141,7 +141,7 @@ def test_stage_two_builds_on_every_frozen_block_and_leaves_the_majority_alone(zi
     model.m.copy_(torch.eye(2))
     for weight in model.res.parameters():
         torch.nn.init.normal_(weight, std=0.1)
-    x, t = data.every_pair(zigzags.layout, 1), torch.tensor([300])
+    x, t = zigzags.layout.every_pair(1), torch.tensor([300])
     y_t, is_majority = torch.randn(4, 1, 28, 28), zigzags.layout.is_majority(x)
     out = model.predict(y_t, t, x)
     assert (out == model.mjr.predict(y_t, t, x)).flatten(1).all(1).equal(is_majority)

@@ -10,8 +10,7 @@ from tools import api, export
 
 import pytest
 import torch
-from helpers import contents, run
-from test_folders import table, write
+from helpers import contents, run, table, write
 
 SHIPPED = Path(__file__).parent.parent / "assets/pretrained"
 

@@ -7,6 +7,7 @@ import data
 import ddpm
 import gan
 from beyond import published
+from support import asking
 from support.errors import InputError
 from support.settings import marked
 from tools.rehearsal import Rehearsal, made_up
@@ -41,7 +42,7 @@ def test_the_paper_preset_has_table_11s_sizes(model, dataset, part, expected, re
 @pytest.mark.parametrize("inject", [True, False])
 def test_the_second_u_net_reads_the_first_ones_features(digits, inject):
     s = replace(published.preset("ddpm", "demo", "cmnist"), inject=inject)
-    model, x = published.Diffusion(digits.layout, s), data.request(digits.layout, 7, 3, 2)
+    model, x = published.Diffusion(digits.layout, s), asking.request(digits.layout, 7, 3, 2)
     for weight in model.res.injections.parameters():
         torch.nn.init.normal_(weight, std=0.1)
     ddpm.denoising_loss(

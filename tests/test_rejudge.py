@@ -7,6 +7,7 @@ from pathlib import Path
 import data
 import gan
 import metrics
+from support import files
 from tools import rejudge
 
 import pytest
@@ -19,7 +20,7 @@ def test_the_second_oracle_is_another_network_and_tells_right_from_wrong(
     run(gan, "run")
     real, is_majority = digits.held_out, digits.layout.is_majority(digits.held_out)
     wrong = real.images.where(is_majority[:, None, None, None], real.images.flip(1))  # red is blue
-    data.save_npz(Path("run/samples.npz"), replace(real, images=wrong))
+    files.save_samples(Path("run/samples.npz"), replace(real, images=wrong))
     before = contents("run")
     monkeypatch.setattr(metrics, "oracle_steps", lambda dataset: 300)
     rejudge.main(["run"])
@@ -36,6 +37,6 @@ def test_equal_counts_spare_the_paper_preset_most_of_its_samples(
 ):
     monkeypatch.setattr(data, "load", lambda *args: digits)
     monkeypatch.setattr(metrics, "MAX_COMPARED", 180)
-    data.save_npz(Path("twice.npz"), digits.held_out.join(digits.held_out))
+    files.save_samples(Path("twice.npz"), digits.held_out.join(digits.held_out))
     metrics.main(["twice.npz", "--preset", "paper", "--features", "oracle", "--out", "s", *flags])
     assert json.loads(Path("s").read_text())["minority"]["n_generated"] == compared

@@ -1,38 +1,23 @@
 """The report says what its rows say, and no more."""
 
+import csv
 import json
-from copy import deepcopy
-from dataclasses import replace
+import os
 from functools import partial
 from pathlib import Path
 
 import data
 import gan
 import metrics
-from support import runs
+from support import files, runs
 from support.errors import InputError
-from tools import panels, plots, report, rows, scripts, tables
+from tools import grid, plots, report, rows, tables
 
 import pytest
+from helpers import row
+from torchvision.transforms.functional import pil_to_tensor
 
 PUBLISHED = Path(__file__).parent.parent / "docs/results.jsonl"
-
-
-def row(correctness=0.5, features="oracle", **settings):
-    script = scripts.of_run({"method": settings.get("method", "proregen"), "model": "gan"})
-    usual = script.preset("small", settings.get("dataset", "cmnist"))
-    result = deepcopy(rows.read(PUBLISHED)[0])
-    result["settings"], result["features"] = (
-        vars(replace(usual, **settings)),
-        features,
-    )
-    result["format"] = runs.FORMAT
-    result["minority"] |= {
-        "correctness": correctness,
-        "memorisation": 0,
-        "coverage": correctness / 2,
-    }
-    return result
 
 
 plus = partial(row, method="plus")
@@ -41,7 +26,7 @@ plus = partial(row, method="plus")
 @pytest.fixture
 def page(monkeypatch):
     """The report on some rows, without the time that its pictures take."""
-    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: None)
 
     def write(*results, start="", end="\n"):
         Path("rows.jsonl").write_text(start + "".join(json.dumps(r) + end for r in results))
@@ -49,13 +34,6 @@ def page(monkeypatch):
         return Path("report/report.md").read_text()
 
     return write
-
-
-def test_seeds_are_pooled_and_empty_cells_say_not_run(page):
-    text = page(row(0.8), row(0.9, seed=1), row(1.0, seed=2), row(0.3, corr=0.95))
-    assert "| ProReGen-GAN | not run | 0.300 | not run | 0.900 ± 0.100 (3) | not run |" in text
-    assert "| 0.300 [0.9256] | not measured [17.2562] |" in text  # oracle features give no FID
-    assert "### ccifar\n\nThe grid is not run." in text
 
 
 def test_a_second_scoring_is_no_second_seed_and_features_do_not_mix():
@@ -71,17 +49,11 @@ def test_a_seed_that_was_trained_twice_takes_all_its_scores_from_one_run():
         assert rows.by_seed(pooled, "minority", "coverage", features) == [correctness / 2]
 
 
-def test_a_run_with_other_settings_stays_out_of_the_grid(page):
-    text = page(row(0.123, steps2=7))
-    assert text.count("0.123") == 1
-    assert "| ProReGen-GAN, steps2=7 | oracle | minority | 0.123 |" in text
-
-
 def test_a_curve_runs_through_the_means():
     pooled = rows.pool([row(0.8), row(0.9, seed=1), row(0.3, corr=0.95)])
-    figure = plots.curves(pooled, report.lines_of("small", "cmnist"), {"correctness": ""}, "oracle")
-    means = figure.axes[3].lines[0].get_ydata()  # the GAN's row, the minority's column
-    assert [means[1], means[3]] == pytest.approx([0.3, 0.85])
+    figure = plots.curves(pooled, grid.lines_of("small", "cmnist"), "coverage", "oracle")
+    means = figure.axes[5].lines[0].get_ydata()  # the GAN's row, the minority's column
+    assert list(means) == pytest.approx([0.3, 0.85])
 
 
 def test_rows_as_an_editor_saves_them_give_the_same_report(page):
@@ -92,22 +64,12 @@ def test_a_run_folder_adds_its_losses_and_grid(tiny_presets):
     gan.SCRIPT.main(["--preset", "demo", "--corr", "0.95", "--device", "cpu"])
     report.main([])
     pictures = {path.name for path in Path("report").glob("*.png")}
-    assert pictures == {"figure2-demo.png", "minority-demo.png", "run0.png"}
-    losses, grid = plots.losses_and_grid(next(Path("runs").iterdir())).axes
+    assert pictures == {"cmnist-demo.png", "run0.png"}
+    losses, picture = plots.losses_and_grid(next(Path("runs").iterdir())).axes
     assert [list(line.get_xdata()) for line in losses.lines] == [[2, 4]] * 2 + [[6, 8]] * 2
-    assert grid.images
+    assert picture.images
     next(Path("runs").glob("*/log.jsonl")).write_text('{"stage": "I", "st')
     report.main([])  # a damaged log costs its own curves alone
-
-
-def test_a_run_of_other_code_in_either_stage_stands_apart_under_its_folders_hash():
-    now = gan.SCRIPT.code()
-    made_of = [{"code": a, "stage1_code": b} for a, b in ((now, now), ("old", now), (now, "old"))]
-    for i, codes in enumerate(made_of):
-        Path("runs", str(i)).mkdir(parents=True)
-        Path("runs", str(i), "results.json").write_text(json.dumps(row() | codes))
-    changes = [e.changes for e in rows.pool(rows.read(Path("runs")))]
-    assert changes == ["", *map(runs.code_label, made_of[1:])] and len(set(changes)) == 3
 
 
 def test_runs_on_different_copies_of_a_set_are_not_averaged():
@@ -190,22 +152,49 @@ def test_photos_have_each_method_in_its_column_at_its_worst_seed():
 
 
 def test_a_panel_shows_the_first_samples_of_rare_pairs_of_the_lowest_seed(digits, monkeypatch):
-    monkeypatch.setattr(panels, "STRIPS", Path("strips"))
-    monkeypatch.setattr(metrics, "dataset_of", lambda *args: digits)
+    monkeypatch.setattr(plots, "STRIPS", Path("strips"))
+    monkeypatch.setattr(metrics.Task, "dataset_of", lambda *args: digits)
     e = rows.experiment_of(row())
     for seed, samples in (2, digits.held_out), (1, digits.oracle_train), (3, digits.held_out):
         Path(run := f"run{seed}").mkdir()
         runs.save_results(Path(run, "results.json"), row(seed=seed))
-        data.save_npz(Path(run, "samples.npz"), samples)
-        panels.keep(Path(run), e)
+        files.save_samples(Path(run, "samples.npz"), samples)
+        plots.keep_strip(Path(run), e)
     assert [path.name for path in Path("strips").glob("*seed*")] == [
         "cmnist-gan-proregen-seed1.png"
     ]
-    strip = panels.pil_to_tensor(panels.Image.open(panels.strip_of(e))).chunk(10, dim=2)
+    strip = pil_to_tensor(plots.Image.open(plots.strip_of(e))).chunk(10, dim=2)
     samples, columns = digits.oracle_train, Path("strips/cmnist-columns.txt").read_text().split()
     assert columns[0] == "0,blue"
     for cell, (digit, colour) in zip(strip, (name.split(",") for name in columns), strict=True):
         x1, x2 = int(digit), data.COLOURS.index(colour)
         assert x1 != x2 and cell.equal(samples.images[(samples.x1 == x1) & (samples.x2 == x2)][0])
-    panels.draw("cmnist", Path())
+    plots.draw_panel("cmnist", Path())
     assert Path("figure2b-small.png").exists()
+
+
+def test_seeds_are_pooled_and_only_what_was_run_is_listed(page):
+    text = page(row(0.8), row(0.9, seed=1), row(1.0, seed=2), row(0.3, corr=0.95, steps2=7))
+    assert "| ProReGen-GAN | 0.99 | oracle | minority | 0.900 ± 0.100 (3) |" in text
+    assert "| ProReGen-GAN, steps2=7 | 0.95 | oracle | minority | 0.300 |" in text
+    assert "not run" not in text and "ccifar" not in text
+
+
+def test_a_method_and_a_set_of_ones_own_need_only_their_results(page):
+    own = {"script": "mine", "set": "shapes", "changes": []}
+    found = [row(score, seed=i) | own for i, score in enumerate((0.5, 0.7))]
+    for result in found:
+        result["settings"] |= {"method": "=mine", "dataset": "shapes", "knob": 3}
+    assert "## shapes" in (text := page(*found)) and "| =mine GAN | 0.99 |" in text
+    with open("report/results.csv", encoding="utf-8-sig") as file:
+        lines = [line for line in csv.DictReader(file) if line["samples"] == "minority"]
+    assert (lines[0]["method"], lines[0]["mean"], lines[0]["seeds"]) == ("'=mine", "0.6", "2")
+
+
+def test_runs_of_different_code_are_never_averaged_and_the_newest_keeps_its_name():
+    for i, code in enumerate(["old", "new", "new"]):
+        (path := Path("runs", str(i), "results.json")).parent.mkdir(parents=True)
+        path.write_text(json.dumps(row(seed=i) | {"code": code}))
+        os.utime(path, (i, i))
+    pooled = rows.pool(rows.read(Path("runs")))
+    assert {e.changes[:5]: len(found) for e, found in pooled.items()} == {"code=": 1, "": 2}

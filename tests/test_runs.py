@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import ddpm
 import gan
 import metrics
 import vae
-from support import notebook, runs
+from support import asking, files, notebook, runs, task
 from support.errors import InputError
 
 import numpy as np
@@ -32,25 +33,25 @@ def family(tiny_presets, quick_runs):
 def test_a_run_fills_its_folder_and_scores_the_same_again(family):
     family.SCRIPT.main([*DEMO, "--steps2", "3"])
     folder = Path(f"runs/proregen-{family.Settings.model}-cmnist-0.95-demo-seed0-steps2=3")
-    files = contents(folder)
-    assert set(files) == {
+    held = contents(folder)
+    assert set(held) == {
         "checkpoint.pt",
         "log.jsonl",
         "grid.png",
         "samples.npz",
         "results.json",
     }
-    log = [json.loads(line) for line in files["log.jsonl"].splitlines()]
+    log = [json.loads(line) for line in held["log.jsonl"].splitlines()]
     assert [(r["stage"], r["step"]) for r in log] == [("I", 2), ("I", 4), ("II", 6), ("II", 7)]
     with np.load(folder / "samples.npz") as samples:
         assert samples["images"].shape == (100, 28, 28, 3) and samples["images"].dtype == np.uint8
         assert len(set(zip(samples["x1"], samples["x2"], strict=True))) == 100
 
     family.SCRIPT.main([*DEMO, "--steps2", "3"])
-    assert contents(folder) == files  # a finished run is left alone
+    assert contents(folder) == held  # a finished run is left alone
     metrics.main([str(folder), "--device", "cpu"])
     again = json.loads((folder / "results-oracle.json").read_text())
-    assert again["minority"] == json.loads(files["results.json"])["minority"]
+    assert again["minority"] == json.loads(held["results.json"])["minority"]
 
 
 def test_a_borrowed_stage_one_gives_the_same_run(family):
@@ -75,14 +76,14 @@ def test_a_borrowed_stage_one_gives_the_same_run(family):
 
 def test_a_folder_in_use_is_refused_and_left_alone(family):
     interrupt(family, "a", 3)
-    files = contents("a")
+    held = contents("a")
     with pytest.raises(InputError, match="seed is 0 there and 1 here"):
         run(family, "a", "--seed", "1")
     with pytest.raises(InputError, match="method is proregen there and naive here"):
         run(family, "a", method="naive")
     with FileLock("a/lock"), pytest.raises(InputError, match="another process"):
         run(family, "a")
-    assert contents("a") == files
+    assert contents("a") == held
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(family):
@@ -103,7 +104,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(family, monkey
     interrupt(family, "a", 3)
     before = runs.load_checkpoint(Path("a"))
     monkeypatch.setattr(data, "to_float", lambda images: images * torch.nan)
-    with pytest.raises(InputError, match="non-finite after step 2"):
+    with pytest.raises(InputError, match="non-finite by step 4"):
         run(family, "a")
     assert not changed(before, runs.load_checkpoint(Path("a")))
     assert not Path("a/results.json").exists()
@@ -124,17 +125,17 @@ def test_sampling_from_a_finished_run(family, method):
         script.main(["--sample", "run", "--samples", "3", "--x1", "7", "--out", out, *flags])
         return contents(out)
 
-    files = sample("a", "--x2", "3")
-    rows = [json.loads(line) for line in files["metadata.jsonl"].splitlines()]
+    held = sample("a", "--x2", "3")
+    rows = [json.loads(line) for line in held["metadata.jsonl"].splitlines()]
     assert rows == [{"file_name": f"00000{i}.png", "digit": "7", "colour": "3"} for i in range(3)]
-    assert sample("b", "--x2", "3") == files != sample("c", "--x2", "3", "--seed", "1")
+    assert sample("b", "--x2", "3") == held != sample("c", "--x2", "3", "--seed", "1")
     with pytest.raises(InputError, match="--x2 10 is out of range"):
         sample("d", "--x2", "10")
     with pytest.raises(InputError, match="Use: python (gan|baselines).py --sample run"):
         sample("d", script=wrong)
     with pytest.raises(InputError, match="not empty"):
         sample("a")
-    assert contents("a") == files
+    assert contents("a") == held
 
 
 def test_an_unfinished_run_is_not_sampled(family):
@@ -182,14 +183,16 @@ def test_stored_settings_win_over_a_preset_that_has_changed(family, monkeypatch)
 
 def test_changed_code_trains_afresh_and_leaves_the_old_run_alone(family, monkeypatch, capsys):
     first = gan.SCRIPT.main(DEMO)
-    files = contents(first)
+    held = contents(first)
     interrupt(gan, "half", 5)
     monkeypatch.setattr(metrics.Script, "code", lambda script: "other")
     second = gan.SCRIPT.main(DEMO)
-    assert second.name.startswith(f"{first.name}-code=") and contents(first) == files
+    assert second.name.startswith(f"{first.name}-code=") and contents(first) == held
     assert gan.SCRIPT.main([*DEMO, "--where"]) == second and not capsys.readouterr().err
     assert gan.SCRIPT.main([*DEMO, "--stage1", str(first), "--where"]) not in (first, second)
     assert run(gan, "half")["step"] == 8 and "other code" in capsys.readouterr().err
+    with pytest.raises(InputError, match="scores of other code"):
+        gan.SCRIPT.main(["--out", str(first)])
     gan.SCRIPT.main(["--sample", str(first), "--samples", "1"])
 
 
@@ -197,11 +200,10 @@ def test_a_change_to_the_scoring_scores_a_run_again_and_trains_nothing(family, m
     folder = gan.SCRIPT.main(DEMO)
     metrics.main([str(folder)])
     before = contents(folder)
-    monkeypatch.setattr(metrics, "scoring_code", lambda: "other")
     monkeypatch.setattr(metrics, "frechet_distance", lambda real, fake: 123.0)
     assert runs.load_results(gan.SCRIPT.main(DEMO))["minority"]["frechet"] == 123
     assert contents(folder)["checkpoint.pt"] == before["checkpoint.pt"]
-    assert before.keys() - contents(folder).keys() == {"results-oracle.json"}  # it was stale too
+    assert all(before[name] in contents(folder).values() for name in before if ".json" in name)
 
 
 def test_checkpoints_follow_the_clock_and_the_log_its_steps(family, monkeypatch):
@@ -224,19 +226,19 @@ def test_checkpoints_follow_the_clock_and_the_log_its_steps(family, monkeypatch)
 
 
 def test_a_colour_is_asked_for_by_name_or_number(digits):
-    by_name, by_number = (data.request(digits.layout, 0, x2, 1) for x2 in ("Blue", 6))
+    by_name, by_number = (asking.request(digits.layout, 0, x2, 1) for x2 in ("Blue", 6))
     assert (
         by_name.x2
         == by_number.x2
         == torch.tensor(data.PALETTE).sub(torch.eye(3)[2]).norm(dim=1).argmin()
     )
-    assert data.request(data.swapped(digits).layout, "blue", 0, 1).x1 == 6
+    assert asking.request(data.swapped(digits).layout, "blue", 0, 1).x1 == 6
     for layout, asked in (
         (digits.layout, ("blue", 0)),
         (replace(digits.layout, size=32), (0, "blue")),
     ):
         with pytest.raises(InputError, match="blue is out of range"):  # a digit, and own images
-            data.request(layout, *asked, 1)
+            asking.request(layout, *asked, 1)
 
 
 def test_set_overrides_any_setting(family):
@@ -291,10 +293,10 @@ def test_a_run_resumes_after_the_source_of_its_stage_one_is_deleted(family):
 
 
 def test_a_stopped_run_does_not_draw_its_samples_again(family, monkeypatch, capsys):
-    monkeypatch.setattr(metrics, "PART", 40)
+    monkeypatch.setattr(task, "PART", 40)
     run(gan, "whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(data, "save_npz", stop)
+        patch.setattr(files, "save_samples", stop)
         run(gan, "a")
     assert "Drawing samples: 80 of 100" in capsys.readouterr().out
     run(gan, "a")
@@ -354,4 +356,43 @@ def test_sampling_that_is_stopped_promises_nothing_and_can_be_repeated(family, m
     gan.SCRIPT.main(["--sample", "run"])
     assert len(os.listdir("samples")) == 101
     gan.SCRIPT.main(["--sample", "run"])
-    assert contents("samples-2") == contents("samples")
+    gan.SCRIPT.main(["--sample", "run", "--seed", "0"])
+    assert contents("samples-3") == contents("samples") != contents("samples-2")
+
+
+def test_a_finished_run_stays_whole_until_the_longer_one_is(family):
+    run(gan, "a")
+    finished = contents("a")
+    interrupt(gan, "a", 3, "--steps2", "6000")
+    assert contents("a") == finished and run(gan, "a")["step"] == 8
+    gan.SCRIPT.main(["--sample", "a", "--samples", "1"])
+    interrupt(gan, "a", 3, "--steps2", "8")
+    assert run(gan, "a", "--steps2", "8")["step"] == 12 and not Path("a/steps2=8").exists()
+    interrupt(gan, "b", 7, "--steps2", "6000")  # a run that has not finished can be shortened
+    assert run(gan, "b", "--steps2", "6")["step"] == 10
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_at_the_end_of_its_step(family, monkeypatch, number):
+    whole, log, steps = run(gan, "whole", "--save-every", "50"), notebook.Run.log, iter(range(99))
+    handler = signal.getsignal(number)
+
+    def signal_and_log(*args):
+        if next(steps) == 4:
+            signal.raise_signal(number)
+        log(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="resumes"):
+        patch.setattr(notebook.Run, "log", signal_and_log)
+        run(gan, "a", "--save-every", "50")
+    assert runs.load_checkpoint(Path("a"))["step"] == 5 and signal.getsignal(number) == handler
+    assert not changed(whole, run(gan, "a"))
+
+
+@pytest.mark.parametrize("part", ["weights", "settings"])
+def test_a_checkpoint_that_lacks_a_part_is_damaged(family, part):
+    state = run(gan, "a")
+    del state[part]
+    torch.save(state, "a/checkpoint.pt")
+    with pytest.raises(InputError, match=f"damaged: it has no {part}"):
+        gan.SCRIPT.main(["--sample", "a"])

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import data
 import metrics
-from support import pictures
+from support import asking, pictures, preview
 from support.errors import InputError
 from tools import api
 
 import numpy as np
 import pytest
 import torch
-from helpers import load_set
+from helpers import PAIRS, N, assert_read_rightly, load, load_set, picture, table, write
 from PIL import Image
-from test_folders import PAIRS, N, assert_read_rightly, load, picture, table, write
 from torchvision import transforms
 
 ARRAYS = np.stack([picture(i) for i in range(N)])
@@ -108,7 +107,7 @@ def test_a_samples_label_means_what_the_sets_does(names):
     x1, x2 = (np.array(names)[(x == x.max().item()).astype(int)] for x in (X1 == "b", X2 == "v"))
     layout = from_npz(x1=x1, x2=x2).layout
     for typed in names[0], layout.x1_names[0], np.array(names)[0]:
-        assert data.request(layout, typed, None, 1).x1.item() == 0
+        assert asking.request(layout, typed, None, 1).x1.item() == 0
     np.savez("samples.npz", images=ARRAYS[:3], x1=[names[0]] * 3, x2=[names[0]] * 3)
     samples = data.load_samples(Path("samples.npz"), layout, is_indexed=False)
     assert samples.x1.tolist() == samples.x2.tolist() == [0] * 3
@@ -142,7 +141,7 @@ def test_a_class_in_doubt_is_asked_about(cell, cause, answer):
 def test_a_merge_is_printed_and_a_name_that_the_font_lacks_gets_a_key():
     words = {"u": "forêt", "v": "снег"}
     write(), table(row=lambda i, x1, x2, n: f"{i}.png,{x1 if i else 'A'},{words[x2]}")
-    text = data.describe(dataset := load())
+    text = preview.describe(dataset := load())
     assert "shape reads 'A' as 'a'" in text and "#2 is снег" in text
     assert dataset.layout.words(1) == ("foret", "#2")
 
@@ -170,5 +169,5 @@ def test_a_deep_tiff_whose_zero_is_white_is_shown_so():
 
 
 def test_the_strength_of_the_correlation_decides_the_warning():
-    assert data.cramers_v(torch.tensor([[110, 90], [100, 0]])) == pytest.approx(0.46, abs=0.01)
-    assert data.cramers_v(torch.tensor([[52, 48], [48, 52]])) == 0
+    assert preview.cramers_v(torch.tensor([[110, 90], [100, 0]])) == pytest.approx(0.46, abs=0.01)
+    assert preview.cramers_v(torch.tensor([[52, 48], [48, 52]])) == 0

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import data
 import ddpm
 import gan
 import metrics
@@ -43,7 +42,9 @@ def test_stage_two_moves_every_residual_weight_and_nothing_of_stage_one(family):
 
 @pytest.mark.parametrize("method", ["proregen", "published", "plus"])
 def test_the_backbone_is_frozen_in_stage_two(family, digits, method):
-    s = scripts.of_run({"method": method, "model": family.Settings.model}).preset("demo", "cmnist")
+    s = scripts.of_settings({"method": method, "model": family.Settings.model}).preset(
+        "demo", "cmnist"
+    )
     mjr = Rehearsal("cpu", 1).rehearse(digits.layout, digits.train, s).mjr
     assert not mjr.training and not any(w.requires_grad for w in mjr.parameters())
 
@@ -100,7 +101,7 @@ def test_compile_changes_no_weight_and_no_name(tiny_presets, monkeypatch):
 def scores(s, digits, judge):
     """Majority correctness, and the share of the minority that has the colour asked for."""
     model = InMemory().rehearse(digits.layout, digits.train, s)
-    samples = metrics.generate(model.eval().sample, data.every_pair(digits.layout, 3), 0, "cpu")
+    samples = metrics.generate(model.eval().sample, digits.layout.every_pair(3), 0, "cpu")
     is_majority = digits.layout.is_majority(samples)
     majority, minority = (judge.correctness(samples[rows]) for rows in (is_majority, ~is_majority))
     return majority["correctness"], minority["x2_correctness"]
@@ -115,6 +116,6 @@ SHORT = {
 
 @pytest.mark.parametrize("name, least", [("vae", 0.8), ("gan", 0.6), ("ddpm", 0.5)])
 def test_a_short_training_learns_the_majority_and_the_rare_colours(digits, judge, name, least):
-    s = replace(scripts.OURS[name].preset("demo", "cmnist"), **SHORT[name])
+    s = replace(scripts.named(name, {}).preset("demo", "cmnist"), **SHORT[name])
     majority, rare_colours = scores(s, digits, judge)
     assert majority > least and rare_colours > 0.7  # chance is 0.01, and the backbone alone has 0

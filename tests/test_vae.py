@@ -4,6 +4,7 @@ from dataclasses import replace
 import data
 import vae
 from beyond import published
+from support import asking
 from tools.rehearsal import Rehearsal
 
 import pytest
@@ -77,7 +78,7 @@ def test_each_stage_descends_on_the_error_plus_beta_times_the_kl_term(digits, mo
 def test_g_res_applies_gamma_and_e_res_undoes_it_for_the_frozen_encoder(digits):
     model, x = (
         vae.ProReGen(digits.layout, vae.PRESETS["demo"]),
-        data.request(digits.layout, 7, 3, 2),
+        asking.request(digits.layout, 7, 3, 2),
     )
     model.m.copy_(torch.eye(10))
     calls = {}

@@ -14,7 +14,7 @@ import data
 import metrics
 from beyond import edit_files, verdict
 from data import Labels, Layout, Split
-from support import devices, files, flags, pictures, runs
+from support import asking, commands, devices, files, flags, pictures, runs
 from support.errors import InputError
 from support.own.folder import MAX_MEMORY
 from support.settings import default_data_dir
@@ -72,16 +72,17 @@ def stored(dataset: Any, attributes: tuple[str, str], home: Path) -> Path:
         raise InputError("the dataset's images differ at each reading. Take its augmentation out.")
     home.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=home) as scratch:
-        files.write_folder(
-            new := files.empty_folder(Path(scratch, "set")), items_of(dataset, attributes)
-        )
+        (new := Path(scratch, "set")).mkdir(0o700)
+        files.write_folder(new, items_of(dataset, attributes))
         path = home / pictures.digest_of(sorted(new.iterdir()))
-        return path if path.exists() else new.rename(path)
+        with files.locked(home / ".lock"):
+            return path if path.exists() else new.rename(path)
 
 
-def train(script: str, **values: Any) -> "Run":
-    """Train or resume: "vae", "gan", "ddpm", "edit" or "baselines", with its flags as keywords."""
+def train(script: scripts.Named, **values: Any) -> "Run":
+    """Train or resume a script such as "vae", or a file of your own, with its flags as keywords."""
     runs.require_discrete({"model": script})
+    devices.require_usual_modes()
     if values.get("sample") or values.get("where"):
         raise InputError("train only trains. To sample, use proregen.load(run).sample().")
     device = devices.device_named(str(values.get("device") or "auto"))
@@ -91,28 +92,32 @@ def train(script: str, **values: Any) -> "Run":
             values["attributes"] = attributes = values.get("attributes") or ("x1", "x2")
             values["dataset"] = stored(values["dataset"], attributes, data_dir / "in-memory")
         run = scripts.named(script, values).execute(values, flags.as_words(values))
-    return load(run, str(device), data_dir)
+    return load(run, str(device), data_dir, None if str(script) in scripts.SCRIPTS else script)
 
 
 def load(
-    run: str | os.PathLike, device: str = "auto", data_dir: str | os.PathLike | None = None
+    run: str | os.PathLike,
+    device: str = "auto",
+    data_dir: str | os.PathLike | None = None,
+    script: scripts.Named | None = None,
 ) -> "Run":
-    """A finished run of any family, baseline or the editor."""
+    """A finished run. One that a script of your own made needs that script."""
     folder, data_dir = runs.located(Path(run).expanduser()), Path(data_dir or default_data_dir())
-    return Run(folder.resolve(), devices.device_named(str(device)), data_dir.expanduser())
+    return Run(folder.resolve(), devices.device_named(str(device)), data_dir.expanduser(), script)
 
 
 class Run:
     """Images go in and out as uint8 tensors, N × C × H × W. Attribute values are their names."""
 
-    def __init__(self, folder: Path, device: torch.device, data_dir: Path) -> None:
-        self.folder, self.device, self.data_dir = folder, device, data_dir
+    def __init__(self, folder: Path, device: torch.device, data_dir: Path, own: Any = None) -> None:
+        devices.require_usual_modes()
+        self.folder, self.device, self.data_dir, self.own = folder, device, data_dir, own
         state = runs.load_checkpoint(folder)
         runs.require_discrete(state["settings"])
         if not runs.is_trained(state):
             raise InputError(f"{folder} has not finished training. Resume that run first.")
-        script, self.layout = scripts.of_run(state["settings"]), Layout(**state["layout"])
-        self.settings = runs.settings_from(script.preset("small", "cmnist"), state["settings"])
+        script, self.layout = scripts.of_run(state, own), Layout(**state["layout"])
+        self.settings = commands.settings_from(script.preset("small", "cmnist"), state["settings"])
         self.is_editor = self.settings.model == "edit"
         with callers_random_state(device):
             self.model = script.model(self.layout, self.settings, state, device).eval()
@@ -122,7 +127,7 @@ class Run:
 
     def __reduce__(self) -> tuple:
         """A DataLoader's worker opens the run again."""
-        return Run, (self.folder, self.device, self.data_dir)
+        return Run, (self.folder, self.device, self.data_dir, self.own)
 
     @cached_property
     def results(self) -> runs.Record:
@@ -130,7 +135,7 @@ class Run:
 
     @cached_property
     def dataset(self) -> data.Dataset:
-        return metrics.dataset_of(self.folder, self.results, self.data_dir)
+        return metrics.TASK.dataset_of(self.folder, self.results, self.data_dir)
 
     def sample(
         self,
@@ -141,7 +146,9 @@ class Run:
         anyway: bool = False,
     ) -> Tensor:
         """An attribute that is left out takes each value in turn. Edits are of rare pairs."""
-        return self.draw(data.request(self.layout, x1, x2, n, self.is_editor), seed, anyway).images
+        return self.draw(
+            asking.request(self.layout, x1, x2, n, self.is_editor), seed, anyway
+        ).images
 
     def edit(self, images: Any, x1: object, x2: object, seed: int = 0) -> Tensor:
         """Images that show x1 with its usual x2, changed to have this one."""
@@ -155,7 +162,7 @@ class Run:
             )
         if x1 is None or x2 is None:
             raise InputError("name x1, what the images show, and x2, what they are to get.")
-        asked = data.request(self.layout, x1, x2, len(images))
+        asked = asking.request(self.layout, x1, x2, len(images))
         small = F.interpolate(images, (self.layout.size,) * 2, mode="bilinear", antialias=True)
         with callers_random_state(self.device):
             edits = edit_files.edited(self.model.edit, small, asked, seed, self.device).images
@@ -168,11 +175,12 @@ class Run:
         have = tuple(self.layout.counts(train).flatten().tolist())
         if len(set(have)) > 1:
             train = train.join(
-                self.draw(data.balance(replace(self.layout, have=have)), seed, anyway)
+                self.draw(asking.balance(replace(self.layout, have=have)), seed, anyway)
             )
         return TensorDataset(train.images, train.x1, train.x2)
 
     def draw(self, asked: Labels, seed: int, anyway: bool) -> Split:
+        devices.require_usual_modes()
         with callers_random_state(self.device):
             if not self.is_editor:
                 return metrics.generate(self.model.sample, asked, seed, self.device)

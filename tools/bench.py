@@ -9,7 +9,7 @@ import contextlib
 import importlib.util
 import io
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,11 +17,9 @@ from typing import Any
 import baselines
 import data
 import metrics
-from data import Split
 from support import capture, devices
 from support.errors import InputError
 from support.inception import inception_features, load_inception
-from support.notebook import Losses
 from support.settings import Choice
 from tools import scripts
 from tools.rehearsal import Rehearsal, seconds
@@ -32,7 +30,6 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
 
 ROUNDS, VECTORS, FEATURES = 3, 10_000, 2048
 BATCH = 32  # Table 13's
@@ -45,27 +42,6 @@ def show(what: str, theirs: float, ours: float) -> None:
 
 # ------------------------------------------------------------------------------------------------
 # Training
-
-
-class PlainLoop(Rehearsal):
-    """The same steps, with batches from a DataLoader, Adam as it comes, and each loss read back."""
-
-    def __init__(self, device: torch.device, n: int, images: Split, batch: int) -> None:
-        super().__init__(device, n, warm_up=1)
-        self.is_fused = False
-        self.loader = DataLoader(TensorDataset(*vars(images).values()), batch, True, drop_last=True)
-
-    def batches(self) -> Iterator[Split]:
-        while True:
-            yield from (Split(*columns).to(self.device) for columns in self.loader)
-
-    def compiled(self, step: Any) -> Any:
-        batches = self.batches()
-        return lambda x, *rest: step(next(batches), *rest)
-
-    def log(self, losses: Losses) -> None:
-        for loss in losses.values():
-            loss.item()
 
 
 def in_turns(trials: list[tuple[Any, Callable]], dataset: data.Dataset) -> list[Rehearsal]:
@@ -81,22 +57,15 @@ def in_turns(trials: list[tuple[Any, Callable]], dataset: data.Dataset) -> list[
     return [own[0] for own in runs]
 
 
-def steps(args: argparse.Namespace) -> None:
-    dataset, device = data.load(Choice(corr=0.98, preset=args.preset), args.data_dir), args.device
-    majority = dataset.train[dataset.layout.is_majority(dataset.train)]
+def graphs(args: argparse.Namespace) -> None:
+    if args.device.type != "cuda":
+        return print("Steps as CUDA graphs are not measured, since there is no such card.")
+    dataset = data.load(Choice(corr=0.98, preset=args.preset), args.data_dir)
     for name, family in baselines.FAMILIES.items():
-        s = replace(family.preset(args.preset, "cmnist"), steps2=0)
-        notebooks: list[Callable] = [partial(PlainLoop, device, args.steps, majority, s.batch1)]
-        notebooks.append(partial(Rehearsal, device, args.steps, 1))
-        if device.type == "cuda":
-            notebooks.append(partial(Rehearsal, device, args.steps, capture.WARM_UP + 1, True))
-        theirs, *ours = in_turns([(s, notebook) for notebook in notebooks], dataset)
-        for how, run in zip(("eager", "as a graph"), ours, strict=False):
-            show(
-                f"{name} step on {device}, {how}: a plain loop",
-                theirs.seconds["I"],
-                run.seconds["I"],
-            )
+        s, new = family.preset(args.preset, "cmnist"), partial(Rehearsal, args.device, args.steps)
+        trials: Any = [(s, partial(new, capture.WARM_UP + 1, on)) for on in (False, True)]
+        eager, graph = in_turns(trials, dataset)
+        show(f"A step of {name} as a graph: eager", eager.seconds["I"], graph.seconds["I"])
 
 
 def stages(args: argparse.Namespace) -> None:
@@ -108,7 +77,9 @@ def stages(args: argparse.Namespace) -> None:
     for model in baselines.FAMILIES:
         trials: Any = []
         for method in "naive", "reweight", "proregen", "published", "plus":
-            s = scripts.of_run({"method": method, "model": model}).preset(args.preset, "cmnist")
+            s = scripts.of_settings({"method": method, "model": model}).preset(
+                args.preset, "cmnist"
+            )
             trials.append((replace(s, batch1=BATCH, batch2=BATCH), notebook))
         naive, reweight, ours, published, plus = in_turns(trials, dataset)
         for name, run, stage, images in (
@@ -174,7 +145,7 @@ def inception(args: argparse.Namespace) -> None:
     show(what, *map(statistics.median, zip(*times, strict=True)))
 
 
-PARTS = {"stages": stages, "steps": steps, "statistics": distances, "inception": inception}
+PARTS = {"stages": stages, "steps": graphs, "statistics": distances, "inception": inception}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -4,7 +4,6 @@ python -m tools.claims runs
 """
 
 import argparse
-import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
@@ -13,10 +12,10 @@ from itertools import product
 from pathlib import Path
 
 import metrics
+from beyond.verdict import welch_margin
 from support.errors import InputError
-from tools.rows import Experiment, Pooled, by_seed, in_the_grid, pool, read
-
-from scipy.stats import t as student
+from tools import grid
+from tools.rows import FAMILIES, Experiment, Pooled, by_seed, pool, read
 
 ONE_SEED = 0.12  # how far a single seed has been from the others
 CLOSE = 0.05  # a difference that "matches" or "costs little" allows
@@ -34,7 +33,6 @@ IT, NAIVE, REWEIGHTED = (
     ("reweight", ""),
 )  # "it" is the method on trial
 SOFTER, HVAE = ("reweight", "evenness=0.5"), ("chvae", "")
-STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,6 @@ class Claim:
     allowed: float = 0.0
 
 
-FAMILIES = {"vae": "VAE", "gan": "GAN", "ddpm": "DM"}
 VAE, GAN, DM = (f"cmnist 0.99 {model}" for model in FAMILIES)
 TABLE_1, VARIETY, MAJORITY = "cmnist 0.95 gan", "minority coverage", "majority correctness"
 CLAIMS = [
@@ -86,11 +83,13 @@ CLAIMS = [
 ]
 
 
+@cache
 def experiment(claim: Claim, side: Side, preset: str, it: str) -> Experiment:
     """One side of a claim, with the method `it` as the paper's."""
     (dataset, corr, model), (method, changes) = claim.where.split(), side
     method = it if method == "it" else method
-    return in_the_grid(Experiment(preset, dataset, corr, model, method, changes))
+    usual = grid.Job(grid.OURS, dataset, model, corr, preset, 0).experiment
+    return usual._replace(method=method, changes=changes or usual.changes)
 
 
 @cache
@@ -109,11 +108,7 @@ def margin(first: list[float], second: list[float]) -> float:
     sides = [side for side in (first, second) if side]
     if min(map(len, sides)) < 2:
         return ONE_SEED
-    parts = [(statistics.variance(side) / len(side), len(side) - 1) for side in sides]
-    if (variance := sum(part for part, _ in parts)) == 0:
-        return 0.0
-    freedom = variance**2 / sum(part**2 / n for part, n in parts)
-    return student.ppf(0.975, freedom) * math.sqrt(variance)
+    return welch_margin([(statistics.variance(side) / len(side), len(side) - 1) for side in sides])
 
 
 def best_of(

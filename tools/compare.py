@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import metrics
+from support import files
 from support.errors import InputError
 from support.runs import Record, load_results
 from tools.rows import experiment_of
@@ -62,14 +63,14 @@ def picture(runs: list[Record], grids: list[Image.Image]) -> Image.Image:
 def require_free(out: Path) -> None:
     if out.suffix.lower() != ".png":
         raise InputError(f"--out {out} is not a picture's name. End it in .png.")
-    if out.exists() and SIGNATURE.encode() not in out.read_bytes()[:200]:
+    if out.exists() and not files.is_ours(out, SIGNATURE):
         raise InputError(f"{out} exists, and is no earlier comparison. Give another --out.")
 
 
 def save(image: Image.Image, out: Path) -> None:
     info = PngImagePlugin.PngInfo()
     info.add_text("Software", SIGNATURE)
-    image.save(out, pnginfo=info)
+    files.save_picture(out, image, pnginfo=info)
 
 
 def main(argv: list[str] | None = None) -> None:

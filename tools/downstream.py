@@ -11,6 +11,7 @@ import metrics
 from beyond import verdict
 from support import devices, runs
 from support.errors import InputError, own_command
+from support.script import provenance
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -24,16 +25,16 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError("give --steps from 10 to 100,000, and --dro from 0 to 100.")
 
     results = runs.load_results(args.run)
-    s, dataset = results["settings"], metrics.dataset_of(args.run, results, args.data_dir)
+    s, dataset = results["settings"], metrics.TASK.dataset_of(args.run, results, args.data_dir)
     # An editor's samples.npz comes from held-out images, on which nothing may train.
     name = "training-edits.npz" if s.get("model") == "edit" else "samples.npz"
     samples = data.load_samples(args.run / name, dataset.layout)
     tried = verdict.try_downstream(
         dataset, samples, s["seed"], args.device, args.data_dir, steps=args.steps, dro=args.dro
     )
-    made = metrics.provenance(args.device, own_command("tools.downstream", argv))
+    made = provenance(args.device, own_command("tools.downstream", argv))
     record = {"format": results["format"], "settings": s} | made | tried
-    print(verdict.table(runs.save_results(args.run / "downstream.json", record)))
+    print(verdict.table(verdict.save(args.run, record)))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from support import runs, show
 from support.errors import InputError
 from support.settings import choice_of
 from tools import api, compare
+from tools.rows import TWO_STAGES
 
 import torch
 from PIL import Image
@@ -29,11 +30,11 @@ CPU = torch.device("cpu")
 
 def rare_pairs(layout: Layout) -> Labels:
     """A few, spread evenly over them all, and repeated if there are fewer."""
-    every = data.every_pair(layout, 1)
+    every = layout.every_pair(1)
     rare = layout.pair(every[~layout.is_majority(every)])
     # The offset keeps the rows from all asking for the same x2.
     turn = torch.arange(PAIRS)
-    return data.asking_for(layout, rare[(turn * len(rare) // PAIRS + 2 * turn + 5) % len(rare)])
+    return layout.asking_for(rare[(turn * len(rare) // PAIRS + 2 * turn + 5) % len(rare)])
 
 
 def panel(title: str, columns: dict[str, Tensor], x: Labels, layout: Layout) -> Image.Image:
@@ -58,7 +59,7 @@ def with_a_head(model: Any, x: Labels) -> list[Image.Image]:
 
 
 def with_one_noise(model: Any, x: Labels, seed: int) -> Image.Image:
-    """Diffusion, whose stage II acts at every step of the sampler."""
+    """Diffusion, whose stage II acts at every step of the sampler, and any method of one's own."""
     usual = replace(x, x2=torch.tensor(model.layout.pairing)[x.x1])
     y_mjr, y = (
         data.to_float(metrics.generate(model.sample, asked, seed, CPU).images)
@@ -100,14 +101,14 @@ def majority_version(model: Any, real: Split) -> Image.Image:
 @torch.no_grad()
 def explain(run: api.Run, seed: int) -> Image.Image:
     state, s = runs.load_checkpoint(run.folder), run.settings
-    if s.method not in runs.TWO_STAGES or run.is_editor:
+    if not hasattr(run.model, "res") or run.is_editor:
         raise InputError(f"{run.folder} is a {s.method} {s.model} run, which has no two stages.")
     stored = state.get("as_stored", state)["settings"]
     if stored.get("variant") == "plus" and s.model == "gan":
         raise InputError(f"{run.folder} is of the variant plus, whose head changes z's labels too.")
     torch.manual_seed(seed)
     x = rare_pairs(run.layout)
-    if s.model == "ddpm":
+    if s.model == "ddpm" or s.method not in TWO_STAGES:
         return with_one_noise(run.model, x, seed)
     panels = with_a_head(run.model, x)
     has_mirror = any(name.startswith(("res.E.", "res.D.")) for name in state["weights"])
@@ -127,9 +128,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", default="method.png", type=Path, help="default: method.png")
     parser.add_argument("--seed", default=0, type=int, help="default: 0")
     parser.add_argument("--data-dir", type=Path, help="downloads and caches")
+    parser.add_argument("--script", type=Path, help="your own script, if that made the run")
     args = parser.parse_args(argv)
     compare.require_free(args.out)
-    compare.save(explain(api.load(args.run, "cpu", args.data_dir), args.seed), args.out)
+    run = api.load(args.run, "cpu", args.data_dir, args.script)
+    compare.save(explain(run, args.seed), args.out)
     print(f"Wrote {args.out}")
 
 

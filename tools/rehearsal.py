@@ -1,14 +1,13 @@
-"""A notebook that takes a script's own training through a few timed steps, and keeps no files."""
+"""A Run that takes a script's own training through a few timed steps, and keeps no files."""
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-import data
 from data import Layout, Split
 from support import devices
-from support.notebook import Notebook
+from support.notebook import Run
 from tools import scripts
 
 import torch
@@ -29,7 +28,7 @@ def made_up(dataset: str, size: int | None = None) -> tuple[Layout, Split]:
     names, rng = tuple(map(str, range(n))), torch.Generator().manual_seed(0)
     layout = Layout(("x1", "x2"), names, names, tuple(range(n)), channels, size, n_extra)
     images = torch.randint(256, (n * n, channels, size, size), dtype=torch.uint8, generator=rng)
-    return layout, Split(**vars(data.every_pair(layout, 1)), images=images)
+    return layout, layout.every_pair(1).showing(images)
 
 
 def now(device: torch.device) -> float:
@@ -44,7 +43,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return now(device) - began
 
 
-class Rehearsal(Notebook):
+class Rehearsal(Run):
     """It takes n steps of each stage, after some that warm up and are not timed."""
 
     def __init__(
@@ -67,13 +66,13 @@ class Rehearsal(Notebook):
         yield from range(self.warm_up)
         began = now(self.device)
         for i in range(self.warm_up, self.warm_up + self.n):
-            torch.manual_seed(i)
+            devices.seed(i, self.device)
             yield i
         self.seconds[stage] = (now(self.device) - began) / self.n
 
     def rehearse(self, layout: Layout, images: Split, s: Any) -> Any:
-        """Take a new model through this notebook, and return it."""
-        script: Any = scripts.of_run(asdict(s))
+        """Take a new model through this run, and return it."""
+        script: Any = scripts.of_settings(asdict(s))
         model = script.model(layout, s, {}, self.device)
         with devices.at_full_speed(self.device):
             script.train(model, images, s, self)

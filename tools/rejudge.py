@@ -10,6 +10,7 @@ import data
 import metrics
 from support import devices, runs
 from support.errors import InputError, as_typed
+from support.script import provenance
 
 import torch
 
@@ -19,7 +20,7 @@ FILE = "second-oracle.json"
 def rejudge(run: Path, data_dir: Path, device: torch.device) -> runs.Record:
     """The second oracle's correctness for each group that the run scored, and for real images."""
     results = runs.load_results(run)
-    dataset = metrics.dataset_of(run, results, data_dir)
+    dataset = metrics.TASK.dataset_of(run, results, data_dir)
     samples, layout = data.load_samples(run / "samples.npz", dataset.layout), dataset.layout
     judge = metrics.Judge(dataset, data_dir, device)
     judge.oracle = metrics.load_oracle(dataset, data_dir, device, second=True)
@@ -43,7 +44,7 @@ def rejudge(run: Path, data_dir: Path, device: torch.device) -> runs.Record:
     if not scores:
         raise InputError(f"{run} has too few held-out images to try an oracle on.")
     record = {key: results[key] for key in ("format", "settings")} | scores
-    record |= metrics.provenance(device, as_typed("tools.rejudge", run))
+    record |= provenance(device, as_typed("tools.rejudge", run))
     return runs.save_results(run / FILE, record)
 
 

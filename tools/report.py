@@ -1,46 +1,36 @@
-"""Tables and figures from result rows: report/report.md, and the pictures beside it.
+"""Tables and figures of the runs that there are: report/report.md, with results.csv beside it.
 
 python -m tools.report runs                   # with each run's loss curves and sample grid
 python -m tools.report docs/results.jsonl     # the runs that the docs quote
 """
 
 import argparse
+import csv
 import importlib.util
+import io
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
-import gan
 import metrics
-from support import runs
+from support import files
 from support.errors import InputError
-from support.settings import BUILT_IN
 from support.show import Scores
+from tools import plots
 from tools.rows import (
+    SCORES,
+    STRENGTHS,
+    TWO_STAGES,
     Experiment,
     Pooled,
     by_seed,
-    experiment_of,
-    in_the_grid,
     mean_and_spread,
     pool,
     read,
     run_folders,
+    score_name,
 )
 
-FIVE, USUAL = "balanced 0.95 0.98 0.99 0.995", "proregen plus published naive reweight"
-GRID = [  # run_all.sh's, so that a cell without a run can say so
-    ("cmnist", "vae", FIVE, f"{USUAL} chvae"),
-    ("cmnist", "gan", FIVE, USUAL),
-    ("cmnist", "ddpm", FIVE, USUAL),
-    ("mnistcorr", "vae", FIVE, f"{USUAL} chvae"),
-    ("mnistcorr", "gan", FIVE, f"{USUAL} causalgan"),
-    ("ccifar", "gan", "balanced 0.7 0.8 0.99", USUAL),
-    ("ccifar", "ddpm", "balanced 0.9 0.99", USUAL),
-    ("celeba", "gan", "natural 0.99", USUAL),
-    ("celeba", "ddpm", "natural 0.99", USUAL),
-]
-FIGURES = {"cmnist": (2, "coverage"), "mnistcorr": (3, "frechet"), "ccifar": (4, "coverage")}
-SCORES = ("correctness", "frechet", "coverage", "density")
 PAPER = [  # the GAN on Colored-MNIST at 95%: where, what changed, the group, and SCORES
     ("Table 1", "", "majority", (0.9592, 16.9488, 0.9003, 0.7628)),
     ("Table 1", "", "minority", (0.9256, 17.2562, 0.7519, 0.6089)),
@@ -49,37 +39,10 @@ PAPER = [  # the GAN on Colored-MNIST at 95%: where, what changed, the group, an
     ("Table 12", "m_error=0.5", "minority", (0.8909, 13.6764, 0.8341, 0.6292)),
     ("Table 12", "m_error=0.8", "minority", (0.8589, 13.4902, 0.8349, 0.6237)),
     ("Table 14", "head_blocks=1", "minority", (0.6476, 20.6536, 0.6787, 0.4399)),
-    ("Appendix F", "swap=True", "minority", (0.0811, None, None, None)),
 ]
 TITLE = "# ProReGen's results"
-INTRO = """
-A cell is the mean ± standard deviation over its seeds, whose number is in brackets. A cell with one
-number has one seed."""
-
-
-def lines_of(preset: str, dataset: str) -> list[list[Experiment]]:
-    """For each method of the grid, its experiment at each strength."""
-    return [
-        [
-            in_the_grid(Experiment(preset, dataset, corr, model, method))
-            for corr in strengths.split()
-        ]
-        for name, model, strengths, methods in GRID
-        for method in methods.split()
-        if name == dataset
-    ]
-
-
-def is_the_papers(e: Experiment) -> bool:
-    """Whether `the_papers` in run_all.sh has it: a point of a figure, or one of the ablations."""
-    points = {point for name in BUILT_IN for line in lines_of(e.preset, name) for point in line}
-    is_ablation = e.changes in {"steps2=0", "additive=False", *(row[1] for row in PAPER)}
-    return e in points or is_ablation and e._replace(changes="") in points
-
-
-def score_name(score: str, features: str) -> str:
-    distance = "FID" if features == "inception" else "Fréchet distance"
-    return distance if score == "frechet" else score.capitalize()
+INTRO = "A cell is the mean ± standard deviation over its seeds, whose number is in brackets."
+GROUPS = "majority", "minority", "unseen"
 
 
 def cell(rows: list[Scores], group: str, score: str, features: str) -> str:
@@ -93,98 +56,73 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def grid_tables(pooled: Pooled, lines: list[list[Experiment]], features: str) -> list[str]:
-    strengths = list(dict.fromkeys(e.corr for line in lines for e in line))
-    tables = []
-    for group in "minority", "majority":
-        for score in SCORES:
-            cells = [
-                {e.corr: cell(pooled.get(e, []), group, score, features) for e in line}
-                for line in lines
-            ]
-            rows = [
-                [line[0].title, *(known.get(corr, "") for corr in strengths)]
-                for line, known in zip(lines, cells, strict=True)
-            ]
-            tables.append(table([f"{score_name(score, features)}, {group}", *strengths], rows))
-    return tables
+def measured(pooled: Pooled) -> list[tuple[Experiment, str, str]]:
+    """Each experiment, with each kind of features and each group of samples that it has."""
+    return [
+        (e, features, group)
+        for e, rows in sorted(pooled.items())
+        for features, group in product(sorted({row["features"] for row in rows}), GROUPS)
+        if any(row.get(group) for row in rows)
+    ]
+
+
+def as_csv(pooled: Pooled) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    header = ["features", "samples", "score", "mean", "standard_deviation", "seeds"]
+    writer.writerow([*Experiment._fields, *header])
+    for (e, features, group), score in product(measured(pooled), (*SCORES, "memorisation")):
+        if values := by_seed(pooled[e], group, score, features):
+            # A spreadsheet would take a name that opens with one of these for a formula.
+            names = ("'" * name.startswith(tuple("=+-@\t\r")) + name for name in e)
+            writer.writerow([*names, features, group, score, *mean_and_spread(values), len(values)])
+    return text.getvalue().encode("utf-8-sig")
 
 
 def beside_the_paper(pooled: Pooled, preset: str) -> str:
-    rows = []
-    for (where, changes, group, theirs), method in product(PAPER, runs.TWO_STAGES):
-        e = Experiment(preset, "cmnist", "0.95", "gan", method, changes)
-        if changes and method != "published":  # the ablations are of the paper's own layers
-            continue
-        ours = (cell(pooled.get(e, []), group, score, "inception") for score in SCORES)
-        cells = (a if b is None else f"{a} [{b}]" for a, b in zip(ours, theirs, strict=True))
-        rows.append([where, e.title, group, *cells])
-    return table(["Paper", "Run", "Samples", *(score_name(s, "inception") for s in SCORES)], rows)
+    """The lines of the paper's tables that have been measured. The ablations are of its layers."""
+    lines = []
+    for (where, changes, group, theirs), method in product(PAPER, TWO_STAGES):
+        rows = pooled.get(e := Experiment(preset, "cmnist", "0.95", "gan", method, changes), [])
+        if by_seed(rows, group, "frechet", "inception") and (not changes or method == "published"):
+            ours = (cell(rows, group, score, "inception") for score in SCORES)
+            cells = (f"{a} [{b}]" for a, b in zip(ours, theirs, strict=True))
+            lines.append([where, e.title, group, *cells])
+    header = ["Paper", "Run", "Samples", *(score_name(score, "inception") for score in SCORES)]
+    return table(header, lines) if lines else ""
 
 
-def other_runs(pooled: Pooled, experiments: list[Experiment]) -> str:
-    rows = [
-        [e.dataset, e.corr, e.title, features, group]
-        + [cell(pooled[e], group, score, features) for score in SCORES]
-        for e in experiments
-        for features in sorted({row["features"] for row in pooled[e]})
-        for group in ("majority", "minority", "unseen")
-        if group in pooled[e][0]
+def section(own: Pooled, out: Path) -> list[str]:
+    """Of one preset and one set."""
+    preset, dataset = min(own)[:2]
+    name, cells = f"{dataset}-{preset}.png", measured(own)
+    features = "oracle" if any(f == "oracle" for _, f, _ in cells) else cells[0][1]
+    plots.curves(own, plots.lines_in(own), "coverage", features).savefig(out / name)
+    header = ["Run", "Strength", "Features", "Samples", *(score_name(s, "") for s in SCORES)]
+    lines = [
+        [e.title, e.corr, features, group, *(cell(own[e], group, s, features) for s in SCORES)]
+        for e, features, group in cells
     ]
-    header = ["Dataset", "Strength", "Run", "Features", "Samples"]
-    return table(header + [score_name(score, "oracle") for score in SCORES], rows)
-
-
-def draw(pooled: Pooled, preset: str, dataset: str, out: Path) -> str:
-    """Save a dataset's figure, and return the Markdown that shows it."""
-    from tools import plots
-
-    (number, score), features = FIGURES[dataset], gan.PRESETS[preset].features
-    scores = {s: score_name(s, features) for s in ("correctness", score)}
-    name = f"figure{number}-{preset}.png"
-    plots.curves(pooled, lines_of(preset, dataset), scores, features).savefig(out / name)
-    return f"![The curves of Figure {number}]({name})"
-
-
-def draw_by_count(pooled: Pooled, preset: str, out: Path) -> str:
-    from tools import plots
-
-    name = f"minority-{preset}.png"
-    plots.by_count(pooled, preset).savefig(out / name)
-    return f"![Scores against the number of minority images]({name})"
+    page = [f"## {dataset}, with `{preset}`", f"![Scores]({name})", table(header, lines)]
+    if dataset == "cmnist" and preset != "demo" and len({e.corr for e in own} & {*STRENGTHS}) > 2:
+        plots.by_count(own, preset).savefig(out / f"minority-{preset}.png")
+        page.append(f"![Scores against the number of minority images](minority-{preset}.png)")
+    if beside := beside_the_paper(own, preset):
+        page += ["On Inception features, with the paper's figures in square brackets:", beside]
+    return page
 
 
 def write(pooled: Pooled, folders: list[Path], out: Path) -> None:
-    from tools import plots  # here, so that main can first say that matplotlib is missing
-
-    page = [TITLE + "\n" + INTRO]
-    for preset in sorted({e.preset for e in pooled}):
-        features = gan.PRESETS[preset].features
-        others = {e for e in pooled if e.preset == preset}
-        page += [f"## The `{preset}` preset", f"Distances are on {features} features."]
-        for dataset in BUILT_IN:
-            lines = lines_of(preset, dataset)
-            done = others & {e for line in lines for e in line}
-            others -= done
-            page.append(f"### {dataset}")
-            if not done:
-                page.append("The grid is not run.")
-                continue
-            if dataset in FIGURES:
-                page.append(draw(pooled, preset, dataset, out))
-            page += grid_tables(pooled, lines, features)
-        page += ["### Against the number of minority images", draw_by_count(pooled, preset, out)]
-        page.append("### Beside the paper")
-        page.append("The GAN on cmnist at 95%, on Inception features. The paper's are in [ ].")
-        page += [beside_the_paper(pooled, preset), "### Other runs"]
-        page.append(other_runs(pooled, sorted(others)))
+    sets: dict[tuple, Pooled] = defaultdict(dict)
+    for e, rows in sorted(pooled.items()):
+        if any(row.get(group) for row, group in product(rows, GROUPS)):
+            sets[e.preset, e.dataset][e] = rows
+    page = [TITLE, INTRO, *(part for own in sets.values() for part in section(own, out))]
     page += ["## Losses and grids"] if folders else []
     for i, run in enumerate(folders):
-        e, seed = experiment_of(row := read(run)[-1]), row["settings"]["seed"]
         plots.losses_and_grid(run).savefig(out / f"run{i}.png")
-        page.append(f"{e.title}: {e.dataset}, {e.corr}, {e.preset}, seed {seed}")
-        page.append(f"![Losses and samples](run{i}.png)")
-    (out / "report.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
+        page += [f"`{run.name}`", f"![Losses and samples](run{i}.png)"]
+    files.write_whole(out / "results.csv", as_csv(pooled))
+    files.write_whole(out / "report.md", ("\n\n".join(page) + "\n").encode())
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -198,13 +136,14 @@ def main(argv: list[str] | None = None) -> None:
     if not (pooled := pool([row for source in args.sources for row in read(source)])):
         raise InputError(f"{args.sources[0]} holds no finished run. Train one first.")
     page = args.out / "report.md"
-    is_ours = page.is_file() and page.read_bytes().startswith(TITLE.encode())
-    if any(args.out.glob("*")) and not is_ours:
+    if any(args.out.glob("[!.]*")) and not files.is_ours(page, TITLE):
         raise InputError(f"{args.out} holds files that are not a report. Give --out a new folder.")
     args.out.mkdir(parents=True, exist_ok=True)
-    page.write_text(TITLE)  # so that a report that was cut short is known as one
-    write(pooled, [run for source in args.sources for run in run_folders(source)], args.out)
-    print(f"Wrote {page} and its pictures")
+    with files.locked(args.out / ".lock", wait=False):
+        if not page.exists():
+            page.write_text(TITLE)  # so that a report that was cut short is known as one
+        write(pooled, [run for source in args.sources for run in run_folders(source)], args.out)
+    print(f"Wrote {page}, with results.csv and its pictures")
 
 
 if __name__ == "__main__":

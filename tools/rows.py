@@ -1,15 +1,14 @@
 """Result rows as a report needs them: read, named, and pooled over seeds."""
 
 import json
+import os
 import statistics
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from beyond import old_runs
-from support import runs, show
+from support import commands, runs, show
 from support.errors import InputError
 from support.settings import choice_of, short_name
 from support.show import Scores
@@ -19,6 +18,7 @@ ROWS = Path(__file__).resolve().parent.parent / "docs/results.jsonl"  # those th
 NAMES = {
     "proregen": "ProReGen-{}",
     "plus": "ProReGen+ {}",
+    "latent": "Latent {}",
     "published": "Published {}",
     "edit": "Our editor",
     "naive": "Naive {}",
@@ -26,7 +26,11 @@ NAMES = {
     "chvae": "Causal-cHVAE",
     "causalgan": "CausalGAN",
 }
-FAMILY_NAMES = {"ddpm": "DM", "continuous": "VAE"}
+FAMILIES = {"vae": "VAE", "gan": "GAN", "ddpm": "DM"}
+TWO_STAGES = "published", "proregen", "plus"  # the methods that share a backbone
+NO_EFFECT = "features=", "save_every=", "reader="  # on any weight or sample
+SCORES = "correctness", "frechet", "coverage", "density"
+STRENGTHS = {"0.9996": 20, "0.999": 50, "0.995": 248, "0.99": 495, "0.95": 2475}  # minority images
 
 
 class Experiment(NamedTuple):
@@ -41,50 +45,42 @@ class Experiment(NamedTuple):
 
     @property
     def title(self) -> str:
-        name = NAMES[self.method].format(FAMILY_NAMES.get(self.model, self.model.upper()))
+        family = FAMILIES.get(self.model, "VAE" if self.model == "continuous" else self.model)
+        name = (
+            NAMES[self.method].format(family) if self.method in NAMES else f"{self.method} {family}"
+        )
         return f"{name}, {self.changes}" if self.changes else name
 
 
 Pooled = dict[Experiment, list[Scores]]
 
 
-def in_the_grid(e: Experiment) -> Experiment:
-    """As run_all.sh runs it: faces have no guidance, and 64 pixels only in the `paper` preset."""
-    if e.dataset != "celeba":
-        return e
-    e = e._replace(changes="guidance=1.0") if e.model == "ddpm" else e
-    return e if e.preset == "paper" else e._replace(dataset="celeba_32")
-
-
 def experiment_of(row: Scores) -> Experiment:
+    """It goes by the row's settings, and never by the code that is here today."""
     is_old = row["format"] < runs.FORMAT
-    stored = old_runs.in_todays_terms(row) if is_old else row["settings"]
-    choice, script = choice_of(stored), scripts.of_run(stored)
-    usual = script.preset(choice.preset, choice.dataset)
-    s = runs.settings_from(usual, stored)
-    same = {"features", "save_every", "reader", *script.unused}  # which change no weight or sample
-    changes = runs.changes(replace(s, **{key: getattr(usual, key) for key in same}), usual)
-    if is_old and old_runs.is_outdated(row):
-        changes = [f"format {row['format']}", *old_runs.variant_of(row["settings"]), *changes]
-    changes += [runs.code_label(row)] if row.get("is_of_other_code") else []
-    method = "edit" if s.model == "edit" else s.method
-    return Experiment(
-        s.preset, short_name(choice), str(choice.corr), s.model, method, ", ".join(changes)
-    )
+    stored = runs.older().in_todays_terms(row) if is_old else row["settings"]
+    method = "edit" if stored["model"] == "edit" else stored["method"]
+    name, changes = row.get("set") or short_name(choice_of(stored)), row.get("changes", [])
+    if scripts.is_ours(row | {"settings": stored}):
+        script = scripts.of_settings(stored)
+        usual = script.preset(stored["preset"], stored["dataset"])
+        s = commands.settings_from(usual, stored)
+        changes = commands.changes(
+            replace(s, **{k: getattr(usual, k) for k in script.unused}), usual
+        )
+    elif method in NAMES:  # a copy of one of our scripts, with no method of its own
+        method = row["script"]
+    changes = [change for change in changes if not change.startswith(NO_EFFECT)]
+    if is_old and runs.older().is_outdated(row):
+        changes = [f"format {row['format']}", *runs.older().variant_of(row["settings"]), *changes]
+    changes += [commands.code_label(row)] if row.get("is_of_other_code") else []
+    where = stored["preset"], name, str(stored["corr"] or choice_of(stored).corr)
+    return Experiment(*where, stored["model"], method, ", ".join(changes))
 
 
-@cache
-def code_of(method: str, model: str) -> str:
-    return scripts.of_run({"method": method, "model": model}).code()
-
-
-def is_of_other_code(row: Scores) -> bool:
-    """In either stage. Ours and the published method may lend each other a stage I."""
-    method, model = row["settings"]["method"], row["settings"]["model"]
-    is_shared = method in runs.TWO_STAGES and model not in ("edit", "continuous")
-    lenders = {code_of(m, model) for m in (runs.TWO_STAGES if is_shared else [method])}
-    is_same = row.get("code") in (None, code_of(method, model))
-    return not is_same or row.get("stage1_code") not in (None, *lenders)
+def score_name(score: str, features: str) -> str:
+    distance = "FID" if features == "inception" else "Fréchet distance"
+    return distance if score == "frechet" else score.capitalize()
 
 
 def run_folders(source: Path) -> list[Path]:
@@ -96,7 +92,7 @@ def read(source: Path) -> list[Scores]:
     """The rows of a .jsonl file, or of every run in a folder, with their second scorings."""
     if source.is_dir():
         files = (file for run in run_folders(source) for file in sorted(run.glob("results*.json")))
-        texts = {str(file): file.read_bytes() for file in files}
+        texts = {str(file): file.read_bytes() for file in sorted(files, key=os.path.getmtime)}
     elif source.is_file():
         lines = enumerate(source.read_bytes().splitlines(), 1)
         texts = {f"{source}, line {n}": line for n, line in lines if line.strip()}
@@ -111,9 +107,12 @@ def read(source: Path) -> list[Scores]:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{where} is not a run's result. Restore or remove it.") from error
-        if source.is_dir() and is_of_other_code(row):
-            row["is_of_other_code"] = True  # so it is never pooled with the present code's
         rows.append(row)
+    if source.is_dir():  # where code differs, all but an experiment's newest stands apart
+        newest = {experiment_of(row): commands.code_label(row) for row in rows}
+        for row in rows:
+            if commands.code_label(row) != newest[experiment_of(row)]:
+                row["is_of_other_code"] = True
     return rows
 
 

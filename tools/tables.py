@@ -16,8 +16,19 @@ import metrics
 from beyond.verdict import TITLES
 from support.files import write_whole
 from support.show import Scores
-from tools import claims, export, panels, rejudge, report
-from tools.rows import ROWS, Experiment, Pooled, by_seed, experiment_of, pool, read, run_folders
+from tools import claims, export, grid, plots, rejudge, report
+from tools.rows import (
+    FAMILIES,
+    ROWS,
+    STRENGTHS,
+    Experiment,
+    Pooled,
+    by_seed,
+    experiment_of,
+    pool,
+    read,
+    run_folders,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = ROOT / "README.md", ROOT / "docs/method.md", ROOT / "docs/results.md"
@@ -49,7 +60,7 @@ def headline(pooled: Pooled) -> str:
     }
     rows = []
     for score in BOTH:
-        for model, name in claims.FAMILIES.items():
+        for model, name in FAMILIES.items():
             runs = (
                 pooled.get(Experiment("small", "cmnist", "0.99", model, *side), [])
                 for side in columns.values()
@@ -108,7 +119,7 @@ def side_by_side(pooled: Pooled) -> str:
             rows = pooled.get(e._replace(method=method), [])
             scores = "/".join(worst(rows, "minority", score) for score in BOTH)
             cells.append(f"{scores} ({len(seeds_of(rows))})" if rows else "not run")
-        family = claims.FAMILIES[e.model] + (", unguided" if e.changes else "")
+        family = FAMILIES[e.model] + (", unguided" if e.changes else "")
         lines.append([set_of(e), family, *cells, real_images(pooled[e._replace(method="plus")])])
     return report.table(["Set", "Family", *methods.values(), "Real"], lines)
 
@@ -121,7 +132,7 @@ def against_reweighting(pooled: Pooled) -> str:
         "Coverage": ("minority", "coverage"),
         "Unseen pairs' correctness": ("unseen", "correctness"),
     }
-    for (model, name), (corr, count) in product(claims.FAMILIES.items(), claims.STRENGTHS.items()):
+    for (model, name), (corr, count) in product(FAMILIES.items(), STRENGTHS.items()):
         where, cells = Experiment("small", "cmnist", corr, model, ""), []
         for group, score in columns.values():
             ours, theirs = (claims.best_of(side, pooled, where, group, score) for side in sides)
@@ -155,16 +166,23 @@ def departures(pooled: Pooled) -> str:
         for score in BOTH:
             means = (statistics.mean(by_seed(rows, "minority", score, "oracle")) for rows in paired)
             cells.append("{:.3f}→{:.3f}".format(*means))
-        name = f"{claims.FAMILIES[e.model]}, `{taken_out}`"
+        name = f"{FAMILIES[e.model]}, `{taken_out}`"
         where = set_of(e) + (f", `{shorter}`" if shorter else "")
         lines.append([name, where, ", ".join(map(str, sorted(shared))), *cells])
     return report.table(["Change", "Set", "Seeds", "Correctness", "Coverage"], lines)
 
 
-def on_inception(pooled: Pooled) -> str:
-    """The paper's tables, in the lines that have been measured."""
-    lines = report.beside_the_paper(pooled, "small").splitlines()
-    return "\n".join(line for line in lines if "| not " not in line)
+def shapes(pooled: Pooled) -> str:
+    """Each method that was asked to change a digit, and beside that to change a colour."""
+    lines = []
+    for e in sorted(e for e in pooled if e.changes == "swap=True"):
+        cells = []
+        for rows in pooled[e], pooled.get(e._replace(changes=""), []):
+            scores = "/".join(worst(rows, "minority", score) for score in BOTH)
+            cells.append(f"{scores} ({len(seeds_of(rows))})" if rows else "not run")
+        copies = worst(pooled[e], "minority", "memorisation")
+        lines.append([e._replace(changes="").title, e.corr, cells[0], copies, cells[1]])
+    return report.table(["Run", "Strength", "Changing the digit", "Copies", "The colour"], lines)
 
 
 def continuous(pooled: Pooled) -> str:
@@ -231,7 +249,8 @@ def written(page: str, pooled: Pooled) -> str:
         "rival": against_reweighting(pooled),
         "continuous": continuous(pooled),
         "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
-        "inception": on_inception(pooled),
+        "inception": report.beside_the_paper(pooled, "small"),
+        "shapes": shapes(pooled),
         "departures": departures(pooled),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
         "downstream": downstream(pooled),
@@ -248,7 +267,6 @@ def add(source: Path) -> None:
     for run in run_folders(source):
         for row in reversed(read(run)):  # so that a second scoring wins
             row = export.without_paths(row)
-            row.pop("is_of_other_code", None)  # whoever adds a run vouches for it
             if (run / "downstream.json").exists():
                 tried = export.without_paths(json.loads((run / "downstream.json").read_bytes()))
                 row["downstream"] = {name: tried[name] for name in tried if name != "settings"}
@@ -256,8 +274,8 @@ def add(source: Path) -> None:
                 second = export.without_paths(json.loads((run / rejudge.FILE).read_bytes()))
                 row["second_oracle"] = {name: second[name] for name in second if name != "settings"}
             rows[key(row)] = row
-        if panels.is_shown(e := experiment_of(row)):
-            panels.keep(run, e)
+        if plots.is_shown(e := experiment_of(row)):
+            plots.keep_strip(run, e)
     write_whole(ROWS, "".join(json.dumps(row) + "\n" for row in rows.values()).encode())
 
 
@@ -272,10 +290,11 @@ def main(argv: list[str] | None = None) -> None:
     for page in PAGES:
         write_whole(page, written(page.read_text("utf-8"), pooled).encode())
     if args.figures:
-        report.draw_by_count(pooled, "small", ROWS.parent)
-        for dataset in report.FIGURES:
-            report.draw(pooled, "small", dataset, ROWS.parent)
-            panels.draw(dataset, ROWS.parent)
+        plots.by_count(pooled, "small").savefig(ROWS.parent / "minority-small.png")
+        for dataset, (number, score) in plots.FIGURES.items():
+            figure = plots.curves(pooled, grid.lines_of("small", dataset), score, "oracle")
+            figure.savefig(ROWS.parent / f"figure{number}-small.png")
+            plots.draw_panel(dataset, ROWS.parent)
 
 
 if __name__ == "__main__":

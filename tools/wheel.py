@@ -6,11 +6,11 @@ from pathlib import Path
 
 from setuptools.command.build_py import build_py
 
-OURS = "vae|gan|ddpm|baselines|data|metrics|support|beyond|tools"
+OURS = "vae|gan|ddpm|baselines|data|metrics|support|beyond|legacy|tools"
 
 
 def as_a_package(source: str) -> str:
-    source = re.sub(r"^.*# only in a clone.*\n", "", source, flags=re.MULTILINE)
+    source = re.sub(r"^# In a clone only.*?^# The end of.*?\n", "", source, flags=re.S | re.M)
     source = re.sub(rf"^( *)from ({OURS})\b", r"\1from proregen.\2", source, flags=re.MULTILINE)
     return re.sub(rf"^( *)(import (?:{OURS}))$", r"\1from proregen \2", source, flags=re.MULTILINE)
 

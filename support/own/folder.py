@@ -1,7 +1,7 @@
 """The user's own images, in a folder or an .npz, as tensors with a held-out part."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from support import pictures, runs
@@ -34,6 +34,12 @@ class Own:
     levels: tuple[float, ...]
     source: str  # a hash that changes when an image, a label or the split does
     notes: tuple[str, ...]
+    tables: list[str] = field(default_factory=list)  # that gave the labels
+    digest: str = ""  # of the files, unless an earlier format's rules made their pixels
+
+
+def limit(size: int) -> int:
+    return MAX_MEMORY // (3 * size**2)
 
 
 def list_npz(path: Path, limit: int) -> Listing:
@@ -72,7 +78,7 @@ def name_classes(found: Listing, how: Choice) -> None:
     columns = [[row.values[i] for row in rows] for i in (0, 1)]
     first, second = map(values.classes, how.attributes, columns, (how, how))
     for attribute, column, named in zip(how.attributes, columns, (first, second), strict=True):
-        if how.reader == READER:  # an older run's classes stand
+        if how.reader > 3:  # an older run's classes stand
             values.question(attribute, column, named, how)
         if merged := [f"{a!r} as {b!r}" for a, b in named.items() if b not in (a, None)]:
             found.notes.append(f"Classes: {attribute} reads {', '.join(merged)}")
@@ -131,15 +137,19 @@ def indices(rows: list[splits.Row], names: Names) -> list[Tensor]:
 
 def read(how: Choice, cache: Path) -> Own:
     path, size, attributes = Path(how.dataset), how.size or 32, how.attributes or ("x1", "x2")
-    limit = MAX_MEMORY // (3 * size**2)
     if not path.exists():
         raise InputError(f"{path} is neither a dataset's name nor a folder. Check it.")
     if path.is_dir() and not how.attributes:
         raise InputError("a folder needs --attributes X1 X2: the two label columns to use.")
     how = replace(how, attributes=attributes)
     if how.reader < READER:
-        return runs.older().read_folder(how, cache, limit)
-    found = listing_of(path, how, limit)
+        return runs.older().read_folder(how, cache, limit(size))
+    return by_rules(how, cache, holdout.groups_of)
+
+
+def by_rules(how: Choice, cache: Path, groups_of: Callable) -> Own:
+    path, size = Path(how.dataset), how.size or 32
+    found = listing_of(path, how, limit(size))
     try:
         name_classes(found, how)
         if not found.problems and not found.missing:  # what these refuse need not be decoded
@@ -151,7 +161,11 @@ def read(how: Choice, cache: Path) -> Own:
     read = read_pixels(found, size, how.skip_unreadable, cache, pictures.WHOLE)
     if len(read.images) and (top := int(read.images.max())) < 16:
         raise InputError(f"{path}: its pixels only reach {top} of 255. Scale them to that range.")
-    return divided(how, found, read, holdout.groups_of, holdout.a_fifth)
+    own = divided(how, found, read, groups_of, holdout.a_fifth)
+    digest = (
+        pictures.digest_of([found.source(f) for f in own.files]) if read.faults else read.digest
+    )
+    return replace(own, tables=sorted({row.table for row in found.rows} - {""}), digest=digest)
 
 
 def divided(
@@ -161,6 +175,11 @@ def divided(
     assert how.attributes
     (rows, names), attributes = with_bins(found, how), how.attributes
     x1, x2 = indices(rows, names)
+    if how.reader == READER and len({row.values for row in rows}) == len(names[1]) > len(names[0]):
+        raise InputError(
+            f"no {attributes[1]} occurs with more than one {attributes[0]}, so the second "
+            f"holds the first, as in {rows[0].file}. Give each values of its own, in a table."
+        )
     stated, note = splits.stated(found.rows, how.split)
     pair, held = x1 * len(names[1]) + x2, None if stated is None else torch.tensor(stated)
     groups, by = groups_of(rows, read.images, x1, pair, how.group, held)
@@ -172,7 +191,8 @@ def divided(
                 f"every image whose {attribute} is {own[min(lost)]!r} is held out. {note}."
             )
 
-    found.left_out["held out, but tied to a training image"] = int(is_seen.sum())
+    tied = "held out, but tied to a training image. --group none undoes each tie but likeness"
+    found.left_out[tied] = int(is_seen.sum())
     notes = [*found.notes, note]
     notes += [f"Kept on one side: images that share {', '.join(by)}"] if by else []
     notes += [f"Left out: {n} rows {why}" for why, n in found.left_out.items() if n]
@@ -198,31 +218,3 @@ def divided(
 
 def source_of(facts: list) -> str:
     return f"folder {short_hash(facts, 16)}"
-
-
-def read_samples(
-    path: Path, attributes: tuple[str, str], names: Names, shape: tuple[int, ...], is_indexed: bool
-) -> list[Tensor]:
-    """Anyone's images, x1 and x2, with a dataset's own values and shape.
-
-    An .npz that `is_indexed` is as a run saves one. Any other is read as the user's own set is.
-    """
-    found = listing_of(path, Reading(attributes), MAX_MEMORY // (3 * shape[1] ** 2))
-    cells = [{row.values[i] for row in found.rows} for i in (0, 1)]
-    known = [{core(name): name for name in own} | {n: n for n in own} for own in names]
-    are_names = all(core(cell) in known[i] for i in (0, 1) for cell in cells[i])
-    if path.is_file() and (is_indexed or not are_names):
-        known = [{core(str(i)): name for i, name in enumerate(own)} for own in names]
-    for i in 0, 1:
-        if odd := [cell for cell in cells[i] if not {cell, core(cell)} & known[i].keys()]:
-            raise InputError(f"{path}: x{i + 1} does not fit. The dataset has no {min(odd)!r}.")
-    for at, row in enumerate(found.rows):
-        x1, x2 = (k.get(v) or k[core(v)] for k, v in zip(known, row.values, strict=True))
-        found.rows[at] = replace(row, values=(x1, x2))
-    if is_indexed and path.is_file():
-        y = np.stack([np.atleast_3d(np.asarray(found.source(row.file))) for row in found.rows])
-        if y.shape[1:] != (wanted := (*shape[1:], shape[0])) or y.dtype != np.uint8:
-            raise InputError(f"{path} has {y.dtype} {y.shape}. Save N × H × W × C: uint8 {wanted}.")
-        return [torch.from_numpy(y).permute(0, 3, 1, 2), *indices(found.rows, names)]
-    images = read_pixels(found, shape[1], False, None, pictures.WHOLE).images
-    return [images[:, : shape[0]], *indices(found.rows, names)]

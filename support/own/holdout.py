@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from support.errors import InputError
 from support.own.index import without_suffix
@@ -80,6 +80,16 @@ def ties(rows: list[Row]) -> Iterator[tuple[str, list[str], str]]:
         yield f"path_end_{i + 1}", ["".join(p[::-1][i : i + 1]) for p in parts], ""
 
 
+def restarts(rows: list[Row], name: str, values: list[str]) -> bool:
+    """Whether a part of the paths is a counter that starts again, from 0 or 1, in each folder."""
+    counted = defaultdict(list)
+    for row, value in zip(rows, values, strict=True):
+        if name.startswith("path_") and (number := re.search(r"\d+$", value)):
+            counted[row.file.rpartition("/")[0]].append(int(number[0]))
+    counters = [n for n in counted.values() if min(n) < 2 and len(set(n)) == len(n) > max(n) / 2]
+    return len(counters) > 1 and 2 * sum(len(n) for n in counters if len(n) > 1) > len(rows)
+
+
 def rank(tie: tuple[str, list[str], str]) -> tuple:
     """Many small groups come first. A lone part comes late, since it may just count the visits."""
     counts = Counter(filter(None, tie[1]))
@@ -101,12 +111,14 @@ def groups_of(
     pair: Tensor,
     named: str | None,
     held: Tensor | None,
+    is_no_tie: Callable[..., bool] = restarts,
 ) -> tuple[Tensor, list[str]]:
     """A number for each row, which those that belong together share, and what tied them.
 
     A split that is too strict costs little, so every tie is kept that leaves enough to score.
     """
     n, links, found = len(rows), copies(images), [t for t in ties(rows) if named in (None, t[0])]
+    found = [tie for tie in found if named or not is_no_tie(rows, *tie[:2])]
     if not found and named not in (None, "none"):
         raise InputError(f"--group {named}: there is no such column. Check its spelling.")
     groups, fifth = joined(links, n), int((pair.bincount() // 5).sum())

@@ -178,7 +178,11 @@ def read_subfolders(index: Index, attributes: tuple[str, str], limit: int, found
 
     remedy = "Add a metadata.csv with file_name and the two attributes, or give --labels."
     if not found.rows:
-        raise InputError(f"{index.folder} has no label table, nor two levels of folders. {remedy}")
+        example = f", as {index.images[0]} shows" if index.images else ""
+        raise InputError(
+            f"{index.folder} has no label table, nor two levels of folders for the two attributes"
+            f"{example}. {remedy}"
+        )
     for i, level in enumerate(("outer", "inner")):
         names = sorted({row.values[i] for row in found.rows})
         is_split = all(any(says(words, name) for name in names) for words in (TRAIN, HELD_OUT))

@@ -1,4 +1,4 @@
-"""A folder of images with the classes, the split and the pixels that formats 1 to 3 gave it."""
+"""A folder of images with the classes, the split and the pixels that formats 1 to 4 gave it."""
 
 import re
 from dataclasses import replace
@@ -133,6 +133,8 @@ def read_format_3(how: Choice, found: listing.Listing, cache: Path) -> folder.Ow
 
 def read_folder(how: Choice, cache: Path, limit: int) -> folder.Own:
     assert how.attributes and how.size
+    if how.reader == 4:  # even a counter that starts again in each folder tied its images
+        return folder.by_rules(how, cache, partial(holdout.groups_of, is_no_tie=lambda *_: False))
     found = folder.listing_of(path := Path(how.dataset), how, limit)
     if how.reader == 3:
         return read_format_3(how, found, cache)

@@ -2,17 +2,18 @@
 
 A stage I of any format fits today's backbones, and most runs of formats 3 and 4 fit today's code
 whole. What they called ProReGen is ProReGen+ today. The others are marked `as_stored`, and
-beyond/old_networks.py draws their samples.
+legacy/networks.py draws their samples.
 """
 
+import re
 from dataclasses import asdict
 from typing import Any
 
 import baselines
 from beyond import continuous, edit, plus, published
-from beyond.old_folders import read_folder as read_folder
-from beyond.old_networks import UNRECORDED, has_old_heads
-from beyond.old_networks import network as network
+from legacy.folders import read_folder as read_folder
+from legacy.networks import UNRECORDED, has_old_heads
+from legacy.networks import network as network
 from support.flags import Values
 from support.runs import Record, stage_one
 from support.settings import choice_of, marked
@@ -91,12 +92,21 @@ def with_gates(weights: Values, s: Values) -> Values:
     return gates | weights
 
 
+def script_of(s: Values) -> str:
+    """The script that such a run belongs to. Since format 5, a run records it."""
+    if s["model"] in ("edit", "continuous"):
+        return f"beyond.{s['model']}"
+    if s["method"] == "proregen":
+        return s["model"]
+    return f"beyond.{s['method']}" if s["method"] in ("plus", "published") else "baselines"
+
+
 def upgraded(state: Record) -> Record:
     s = in_todays_terms(state)
     weights = with_gates(state["weights"], s)
     if state["format"] == 3 and s["method"] == "plus":
         weights = renamed(weights)
-    today = state | {"settings": s, "weights": weights}
+    today = state | {"settings": s, "weights": weights, "script": script_of(s)}
     if state["format"] >= 3 and not is_outdated(state):
         return today
     return today | {"as_stored": {key: state[key] for key in ("format", "settings")}}
@@ -114,3 +124,30 @@ def resumed(state: Record, given: Values) -> Record:
     state |= {"settings": s, "weights": stage_one(state), "only_stage1": True, "step": step}
     state["log"] = [row for row in state["log"] if row["step"] <= step]
     return state | ({"optimisers": []} if was["settings"].get("single_stage") else {})
+
+
+def successor(usual: Any, stored: Values) -> Any:
+    """Before format 5 the scripts held ProReGen+, so they hand a run of that on to it."""
+    is_moved = (usual.method, stored["method"], stored["model"]) == (
+        "proregen",
+        "plus",
+        usual.model,
+    )
+    return plus.script("plus", usual.model) if is_moved else None
+
+
+def is_same_source(stored: str, found: str) -> bool:
+    """Before format 5, nothing said which image files CIFAR-10 was read from."""
+    return stored == "CIFAR-10 as image files" and found.startswith(stored)
+
+
+def with_findings(record: Record) -> Record | None:
+    """A downstream.json whose verdicts are only text. Before format 3 it had none."""
+    if "verdict" not in record and "accuracy" in record:
+        return None
+    for tried in filter(None, (record, record.get("probe"))):
+        # Before format 4, a loss beyond its margin was called "does not help".
+        loss = re.match(r"does not help: -([\d.]+) ± ([\d.]+)", tried["verdict"])
+        is_harm = loss and float(loss[1]) > float(loss[2])
+        tried["finding"] = "hurts" if is_harm else re.split("[:,]", tried["verdict"])[0]
+    return record

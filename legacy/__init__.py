@@ -1,0 +1,1 @@
+"""What only the stored runs of earlier formats need."""
