@@ -121,11 +121,7 @@ def test_the_tutorials_cells_run_and_it_holds_their_outputs(tiny_presets, hasty_
     path, names = ROOT / "docs/tutorial.ipynb", {"__name__": "tutorial", "display": lambda *_: None}
     cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
     for cell in cells:
-        exec(
-            "".join(cell["source"])
-            .replace("from proregen import", "import")
-            .replace("proregen.", ""),
-            names,
-        )
+        source = "".join(cell["source"]).replace("from proregen import", "import")
+        exec(source.replace("from proregen.", "from "), names)
     pictures = [o for cell in cells for o in cell["outputs"] if "image/png" in o.get("data", ())]
     assert len(pictures) >= 8 and path.stat().st_size < 1e6

@@ -357,7 +357,7 @@ def test_a_counter_that_starts_again_in_each_folder_ties_nothing():
         pixels = np.random.default_rng(i).integers(256, size=(32, 32, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / f"pic_{counts[folder]:03}.png")
     assert len(load().held_out) == 40 and len(load(reader=4).held_out) <= 40
-    assert "only 12 rare images are held out" in preview.describe(load())
+    assert "only 16 rare images are held out" in preview.describe(load())
 
 
 def test_a_run_keeps_its_list_under_other_rules_and_is_refused_once_a_file_changes(

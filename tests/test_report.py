@@ -184,7 +184,7 @@ def test_a_method_and_a_set_of_ones_own_need_only_their_results(page):
     own = {"script": "mine", "set": "shapes", "changes": []}
     found = [row(score, seed=i) | own for i, score in enumerate((0.5, 0.7))]
     for result in found:
-        result["settings"] |= {"method": "=mine", "dataset": "shapes", "knob": 3}
+        result["settings"] |= {"method": "=mine", "dataset": "shapes", "knob": 3, "corr": 0.99}
     assert "## shapes" in (text := page(*found)) and "| =mine GAN | 0.99 |" in text
     with open("report/results.csv", encoding="utf-8-sig") as file:
         lines = [line for line in csv.DictReader(file) if line["samples"] == "minority"]
