@@ -25,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 @dataclass(frozen=True)
 class Settings(vae.Settings):
     method: str = "latent"  # its name in folders, tables and pictures
-    latent_boost: II[float] = 3.0  # the two layers learn this many times as fast as the heads
+    latent_boost: II[float] = 10.0  # the two layers learn this many times as fast as the heads
 
 
 def preset(name: str, dataset: str) -> Settings:

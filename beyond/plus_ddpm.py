@@ -151,7 +151,6 @@ def train_heads(model: Model, minority: Split, s: Settings, run: metrics.Run) ->
     """Stage II: the same loss, on the minority, through the adapters on the frozen backbone."""
     groups = [{"params": part.parameters()} for part in model.res.children()]
     optimiser = AdamW(groups, betas=(0.9, 0.99), weight_decay=s.weight_decay, fused=True)
-    _, grain, adapters = optimiser.param_groups
     # Only the adapters could memorise an image, so only their rate falls on a small minority.
     share = min(1, len(minority) / FEW_IMAGES)
     # x2 lies in colour and grain more than in shape, so stage II trains at finer levels.
@@ -160,6 +159,7 @@ def train_heads(model: Model, minority: Split, s: Settings, run: metrics.Run) ->
     @run.compiled
     def step(x: Split, lr: float) -> dict[str, Tensor]:
         loss = ddpm.denoising_loss(model.predict, x, finer)
+        _, grain, adapters = optimiser.param_groups  # not before, since resuming replaces them
         grain["lr"], adapters["lr"] = lr, lr * share
         ddpm.descend(optimiser, loss, lr)  # which sets the first group's rate, the tint's
         return {"loss": loss}

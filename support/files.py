@@ -162,11 +162,15 @@ def claim(folder: Path) -> bool:
 def new_folder(choices: Iterable[Path]) -> Iterator[Path]:
     """The first that is free. It is taken at once, so a bad path costs nothing."""
     for folder in choices:
+        was_there = folder.exists()
         if claim(folder):
             try:
                 yield folder
             finally:
                 (folder / MARK).unlink()
+                with suppress(OSError):  # it goes only if it is empty, as after a refusal
+                    if not was_there:
+                        folder.rmdir()
             return
     raise InputError(f"{folder} is not empty, or is being written. Give --out a new folder.")
 

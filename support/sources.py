@@ -33,10 +33,7 @@ def mnist(data_dir: Path) -> tuple[Labelled, Labelled]:
 
     raw = data_dir / "MNIST" / "raw"
     try:
-        with (
-            locked(data_dir / "cache" / "mnist.lock"),
-            downloading(),
-        ):  # runs that start together wait
+        with locked(data_dir / "cache" / "mnist.lock"), downloading():  # other runs wait for it
             train, test = (MNIST(data_dir, train=part, download=True) for part in (True, False))
     except Exception as error:  # a failed download and a cut file raise many different types
         names = ", ".join(name.removesuffix(".gz") for name, _ in MNIST.resources)
@@ -61,10 +58,7 @@ def cifar_batches(data_dir: Path, train: bool) -> Labelled:
     from torchvision.datasets import CIFAR10
 
     try:
-        with (
-            locked(data_dir / "cache" / "cifar10.lock"),
-            downloading(),
-        ):  # runs that start together wait
+        with locked(data_dir / "cache" / "cifar10.lock"), downloading():  # other runs wait for it
             cifar = CIFAR10(data_dir, train=train, download=True)
     except Exception as error:  # a failed download and a cut file raise many different types
         raise InputError(

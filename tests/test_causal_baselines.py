@@ -153,7 +153,7 @@ def test_a_classifier_that_takes_the_shortcut_is_shown_up_on_the_minority(judge)
         colour = judge.oracle(y)[1]
         return colour, colour
 
-    scores = metrics.accuracy(by_colour, judge)
+    scores = judge.accuracy(by_colour)
     assert scores["majority"] == {"x1": 1, "x2": 1, "n_judged": 100}
     assert scores["minority"] == {"x1": 0, "x2": 1, "n_judged": 900}
 

@@ -127,7 +127,8 @@ def test_a_wrong_npz_is_refused_with_its_cause(digits, tmp_path, change, cause):
 def test_a_saved_folder_holds_the_same_pixels_and_names(digits, tmp_path):
     split = digits.held_out[::400]
     pictures, cells = map(show.to_picture, split.images), asking.cells_of(split, digits.layout)
-    files.write_folder(files.empty_folder(tmp_path / "out"), zip(pictures, cells, strict=True))
+    with files.new_folder([tmp_path / "out"]) as out:
+        files.write_folder(out, zip(pictures, cells, strict=True))
     rows = [json.loads(line) for line in (tmp_path / "out/metadata.jsonl").read_text().splitlines()]
     for row, image, x1, x2 in zip(rows, split.images, split.x1, split.x2, strict=True):
         assert (row["digit"], row["colour"]) == (str(int(x1)), str(int(x2)))

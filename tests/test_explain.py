@@ -20,15 +20,14 @@ def panels(monkeypatch):
     return drawn
 
 
-@pytest.mark.parametrize("name, count", [("vae", 3), ("gan", 2), ("ddpm", 1)])
+@pytest.mark.parametrize("name, count", [("vae", 3), ("gan", 3), ("ddpm", 1)])
 def test_the_result_is_the_runs_sample_and_the_sum_of_its_parts(name, count, panels):
-    """The bundled GAN has no discriminator, so it has no third panel."""
     explain.main([f"assets/pretrained/{name}"])
     shipped = api.load(f"assets/pretrained/{name}")
     x = explain.rare_pairs(shipped.layout)
     backbone, residual, result = panels[0].values()
     sampled = metrics.generate(shipped.model.sample, x, 0, "cpu").images
-    assert (result - data.to_float(sampled)).abs().max() < 0.1  # the GAN's noise is drawn anew
+    assert (result - data.to_float(sampled)).abs().max() < 0.01  # samples are rounded to 8 bits
     torch.testing.assert_close(backbone + 2 * residual, result)
     assert len(panels) == count and Image.open("method.png").height > 400
 

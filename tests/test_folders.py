@@ -17,7 +17,7 @@ from tools import api
 import numpy as np
 import pytest
 import torch
-from helpers import PAIRS, N, assert_read_rightly, load, numbers, picture, table, write
+from helpers import PAIRS, N, assert_read_rightly, load, load_set, numbers, picture, table, write
 from PIL import Image, ImageCms, ImageEnhance, ImageOps
 
 
@@ -266,9 +266,9 @@ def test_a_gap_or_a_list_is_no_class(value):
 
 
 def test_numbers_are_one_class_however_written_and_sort_as_numbers():
-    write(), table(row=lambda i, x1, x2, n: f"{i}.png,{-1 if x1 == 'a' else 1},{i % 12}{'.0' * n}")
+    write(), table(row=lambda i, x1, x2, n: f"{i}.png,{-1 if x1 == 'a' else 1},{i % 13}{'.0' * n}")
     layout = load().layout
-    assert layout.x1_names == ("-1", "1") and layout.x2_names == tuple(map(str, range(12)))
+    assert layout.x1_names == ("-1", "1") and layout.x2_names == tuple(map(str, range(13)))
     assert "5" not in load(ignore=["5.0"]).layout.x2_names
 
 
@@ -386,3 +386,18 @@ def test_a_second_level_that_repeats_the_first_is_refused():
 def test_samples_may_name_a_colour_as_a_flag_does(digits):
     files.write_folder(Path(), [(picture(0), {"digit": "7", "colour": "beige"})])
     assert data.load_samples(Path(), digits.layout).x2.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    "inside, cause",
+    [("", "names a version of the set"), ("0.5", "test and val, are no labels")],
+)
+def test_folders_that_name_a_ratio_and_a_split_are_no_attributes(inside, cause):
+    """UrbanCars is laid out so."""
+    for i in range(24):
+        folder = Path("set", ("0.95/train", "0.5/val", "0.5/test")[i % 3], "ab"[i % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(i).integers(256, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{i}.png")
+    with pytest.raises(InputError, match=cause):
+        load_set(f"set/{inside}", attributes=("shape", "ground"))

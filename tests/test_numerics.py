@@ -175,7 +175,7 @@ def of_continuous(method):
     numbers = losses + [scores[key] for key in ("x1_error", "x2_error", "frechet")]
     usual = asdict(continuous.PRESETS["small"])
     return {
-        "recipe": {k: v for k, v in usual.items() if isinstance(v, int | float)},
+        "recipe": {k: v for k, v in usual.items() if isinstance(v, int | float) and k != "reader"},
         "numbers": numbers,
     }
 

@@ -93,7 +93,7 @@ def test_a_dataset_that_cannot_be_read_says_why_and_leaves_nothing(item, cause):
 def test_torchs_random_transforms_give_the_same_set_again():
     flip = transforms.RandomHorizontalFlip()
     first, second = (from_python(Items(lambda i: (flip(picture(i)), *PAIRS[i]))) for _ in range(2))
-    assert first.layout == second.layout and len(list(Path("kept").iterdir())) == 1
+    assert first.layout == second.layout and len(list(Path("kept").glob("[!.]*"))) == 1
 
 
 def test_an_npz_may_have_columns_of_labels_and_channels_first_but_no_pixels_of_0_and_1():

@@ -112,6 +112,7 @@ SHORT = {
     "gan": {"steps1": 700, "steps2": 500, "batch2": 8},
     "ddpm": {"steps1": 600, "batch1": 16, "lr": 4e-3, "steps2": 400, "sample_steps": 4},
 }
+SHORT["ddpm"] |= {"lr_res": 2e-3, "few_images": 0}
 
 
 @pytest.mark.parametrize("name, least", [("vae", 0.8), ("gan", 0.6), ("ddpm", 0.5)])

@@ -4,6 +4,7 @@ python -m tools.explain assets/pretrained/vae --out method.png
 """
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +87,8 @@ def majority_version(model: Any, real: Split) -> Image.Image:
     y, handed = data.to_float(real.images), []
     is_gan = isinstance(model.res, gan.GAN)
     frozen = model.mjr.D if is_gan else model.mjr.E
-    with frozen.register_forward_pre_hook(lambda net, inputs: handed.append(inputs[0])):
+    noting = frozen.register_forward_pre_hook(lambda net, inputs: handed.append(inputs[0]))
+    with noting, suppress(InputError):  # an export lacks that network, but its input is noted
         if is_gan:
             D_mjr = partial(frozen, c=model.mjr.c(real))
             D_res = partial(model.res.D, y, gan.residual(model.m, real), real)

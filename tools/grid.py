@@ -149,9 +149,7 @@ class Job:
         if self.dataset == "celeba" and self.preset != "paper":
             values["size"] = 32  # all that a CPU has time for
         if (self.dataset, self.family) == ("celeba", "ddpm"):
-            values["guidance"] = (
-                1  # with more, the baselines' faces are more correct than real ones
-            )
+            values["guidance"] = 1  # with more, naive faces are more correct than real ones
         return values | own
 
     @property

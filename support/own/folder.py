@@ -188,7 +188,8 @@ def divided(
     for attribute, x, own in zip(attributes, (x1, x2), names, strict=True):
         if lost := set(range(len(own))) - set(x[~is_held].tolist()):
             raise InputError(
-                f"every image whose {attribute} is {own[min(lost)]!r} is held out. {note}."
+                f"every image whose {attribute} is {own[min(lost)]!r} is held out. {note}. If that "
+                "names a version of the set, and no class, give the attributes with --labels."
             )
 
     tied = "held out, but tied to a training image. --group none undoes each tie but likeness"

@@ -186,8 +186,9 @@ def read_subfolders(index: Index, attributes: tuple[str, str], limit: int, found
     for i, level in enumerate(("outer", "inner")):
         names = sorted({row.values[i] for row in found.rows})
         is_split = all(any(says(words, name) for name in names) for words in (TRAIN, HELD_OUT))
-        if is_split or all(map(NO_ATTRIBUTE.fullmatch, names)):
-            raise InputError(f"{index.folder}: {' and '.join(names[:3])} are no labels. {remedy}")
+        if is_split or all(NO_ATTRIBUTE.fullmatch(n) or is_split_name(n) for n in names):
+            folders = f"its {level} folders, such as {' and '.join(names[:3])},"
+            raise InputError(f"{index.folder}: {folders} are no labels. {remedy}")
         found.notes.append(f"Labels: {attributes[i]} is the {level} folder: {', '.join(names[:6])}")
 
 
