@@ -246,8 +246,10 @@ IMAGES = 55_000  # Table 3
 
 def paint(grey: Tensor, digit: Tensor, colour: Tensor, rng: torch.Generator) -> Split:
     rgb = torch.tensor(PALETTE)[colour] + SIGMA * torch.randn(len(grey), 3, generator=rng)
-    images = rgb.clamp(0, 1)[:, :, None, None] * grey[:, None]  # (N, 3, 28, 28), black stays black
-    return Split(digit, colour, torch.empty(len(grey), 0), images.to(torch.uint8))
+    rgb, grey = rgb.clamp(0, 1)[:, :, None, None], grey[:, None]
+    blocks = zip(rgb.split(500), grey.split(500), strict=True)  # all at once, the floats are slow
+    images = torch.cat([(c * y).to(torch.uint8) for c, y in blocks])  # (N, 3, 28, 28)
+    return Split(digit, colour, torch.empty(len(grey), 0), images)
 
 
 def paint_biased(grey: Tensor, digit: Tensor, corr: float, rng: torch.Generator) -> Split:

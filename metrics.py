@@ -198,13 +198,14 @@ def memorisation(images: Tensor, train: Tensor) -> float | None:
         return None
 
     def pixels(block: Tensor) -> Tensor:  # at 14 × 14, so that blur does not hide a copy
-        return F.adaptive_avg_pool2d(block.cpu().float(), 14).flatten(1).double()
+        return F.adaptive_avg_pool2d(block.cpu().float(), 14).flatten(1)
 
     y, nearest = pixels(images), torch.empty(len(images), 0)
-    for block in train.split(1024):
-        distances = torch.cat([nearest, torch.cdist(y, pixels(block))], dim=1)
-        nearest = distances.topk(K, largest=False).values  # (N, K)
-    return float((nearest[:, 0] <= nearest[:, -1] / 2 + 0.01).double().mean())  # 0.01: rounding
+    for block in map(pixels, train.split(2048)):
+        rows = torch.cdist(y, block).topk(min(K, len(block)), largest=False).indices
+        exact = (y[:, None] - block[rows]).norm(dim=2)  # cdist is quick, but rounds near zero
+        nearest = torch.cat([nearest, exact], dim=1).topk(K, largest=False).values  # (N, K)
+    return float((nearest[:, 0] <= nearest[:, -1] / 2).double().mean())
 
 
 def wilson_interval(p: float, n: float, z: float = 1.96) -> list[float]:

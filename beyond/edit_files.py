@@ -22,7 +22,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
 Edit = Callable[[Tensor, Labels], Tensor]  # images in [-1, 1], and the labels asked for
 Paths = Annotated[tuple[Path, ...], lambda given: tuple(Path(p).expanduser() for p in given)]
@@ -182,7 +181,8 @@ def at_full_size(
                 file.draft(None, (most, most))
             picture = pictures.as_shown(file, layout.levels or pictures.FULL_RANGE)
         picture.thumbnail((most, most) if most else picture.size)
-        original = pil_to_tensor(picture.convert("L") if layout.channels == 1 else picture)
+        pixels = np.array(picture.convert("L") if layout.channels == 1 else picture)
+        original = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
         yield to_picture(enlarged(original, *squares))
 
 

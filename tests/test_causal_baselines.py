@@ -6,7 +6,6 @@ from pathlib import Path
 
 import baselines
 import data
-import metrics
 import vae
 from support import runs
 from support.errors import InputError

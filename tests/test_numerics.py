@@ -41,6 +41,7 @@ RUNS = [  # the method, the family, the set, and any setting that is not the pre
     *(f"published ddpm {name}" for name in ("cmnist", "ccifar", "celeba")),
     *(f"{how} {model} cmnist" for how in ("naive", "reweight") for model in ("vae", "gan", "ddpm")),
     "reweight vae cmnist evenness=0.5",
+    "latent vae cmnist",
     "chvae vae cmnist",
     "causalgan gan mnistcorr",
     "proregen edit cmnist",
