@@ -156,7 +156,7 @@ def departures(pooled: Pooled) -> str:
         changes = e.changes.split(", ")
         shorter = "".join(c for c in changes if c.startswith("steps1="))  # on both sides
         taken_out = ", ".join(c for c in changes if c != shorter)
-        if e.method != "plus" or not taken_out:
+        if e.method != "plus" or taken_out in ("", "swap=True"):  # that is in `shapes`
             continue
         sides = pooled.get(e._replace(changes=shorter), []), pooled[e]
         if not (shared := seeds_of(sides[0]) & seeds_of(sides[1])):
@@ -237,10 +237,12 @@ def downstream(pooled: Pooled) -> str:
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
     usual = {e: rows for e, rows in pooled.items() if not e.changes}
-    unguided = {e: rows for e, rows in pooled.items() if e.changes == "guidance=1.0"}
-    photos = {e: r for e, r in (usual | unguided).items() if e.dataset[:2] in ("cc", "ce")}
+    photos = {e: r for e, r in usual.items() if e.dataset == "ccifar"}
+    photos |= {e: r for e, r in usual.items() if (e.dataset, e.model) == ("celeba_32", "gan")}
+    faces = {e: r for e, r in pooled.items() if e.dataset == "celeba_32"}
+    photos |= {e: r for e, r in faces.items() if e.changes == "guidance=1.0"}
     zigzags = {e: r for e, r in usual.items() if (e.dataset, e.corr) == ("mnistcorr", "0.99")}
-    ours = {e: r for e, r in usual.items() if e.dataset == "cmnist" and e.corr.startswith("0.99")}
+    ours = {e: r for e, r in usual.items() if e.dataset == "cmnist" and e.corr in ("0.99", "0.999")}
     tables = {
         "headline": headline(pooled),
         "ours": worst_seeds({e: r for e, r in ours.items() if e.method in ("proregen", "plus")}),
