@@ -127,7 +127,7 @@ def test_two_commands_at_once_never_share_a_folder_or_a_seed():
         assert (first, second[0]) == ((Path("samples"), 0), Path("samples-2")) and second[1] != 0
         with pytest.raises(InputError, match="being written"), files.new_folder([first[0]]):
             pass
-    assert not os.listdir("samples")
+    assert not os.path.exists("samples")  # it was left empty
 
 
 def test_a_cache_is_its_owners_alone():

@@ -170,7 +170,7 @@ def test_a_class_may_have_a_splits_name(names):
 def test_folders_that_only_say_whether_a_pair_is_usual_are_no_labels():
     write("{x1}/{x2}/{i}.png")
     Path("set/a").rename("set/align"), Path("set/b").rename("set/conflict")
-    with pytest.raises(InputError, match="align and conflict are no labels"):
+    with pytest.raises(InputError, match="align and conflict, are no labels"):
         load()
 
 
