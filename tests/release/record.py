@@ -1,7 +1,7 @@
 """Tiny runs that a release's own code trained and sampled, for tests/test_old_runs.py.
 
-    git worktree add ../release c98a46e
-    PYTHONPATH=../release python tests/release/record.py tests/release/format4.tar.xz
+    git worktree add ../release d6f05d5
+    PYTHONPATH=../release python tests/release/record.py tests/release/format5.tar.xz
 
 Each earlier archive came from this file as it stands in the commit that added the archive.
 """
@@ -16,13 +16,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import baselines
-import data
 import ddpm
 import gan
 import metrics
 import vae
-from beyond import continuous, edit, published
-from support import notebook, runs, settings
+from beyond import continuous, edit, latent, plus, published
+from support import files, notebook, runs, settings
 from tools import export
 
 import numpy as np
@@ -40,23 +39,20 @@ RUNS = {  # the script, its flags, and the step at which it is stopped
     "gan": (gan, GAN, None),
     "gan-zigzags": (gan, f"{GAN} --dataset mnistcorr --lr-res 0.1", None),
     "gan-photos": (gan, f"{GAN} {PHOTOS} --lr-res 0.1", None),
-    "gan-ablated": (gan, f"{GAN} --head-blocks 1 --no-additive --r1 0 --lr-res 0.1", None),
     "vae": (vae, f"{VAE} hidden=8 --lr-res 1", None),
-    "ddpm": (ddpm, f"{DDPM} --lr-res 1", None),
-    "ddpm-epsilon": (ddpm, f"{DDPM} predict=epsilon --no-inject --lr-res 1", None),
+    "ddpm": (ddpm, f"{DDPM} --lr-res 0.1", None),
+    "latent": (latent, f"{VAE} hidden=8 --lr-res 1", None),
+    "plus-gan": (plus, f"{GAN} --model gan --r1 0 --lr-res 0.1", None),
+    "plus-vae": (plus, f"{VAE} hidden=8 --model vae --lr-res 1", None),
+    "plus-ddpm": (plus, f"{DDPM} --model ddpm --lr-res 1", None),
     "published-gan": (published, f"{GAN} {THEIRS} --lr-res 0.05", None),
-    "published-vae": (published, f"{VAE} hidden=8 --model vae --lr-res 1", None),
-    "published-ddpm": (published, f"{DDPM} --model ddpm --guidance 2 --lr-res 1", None),
-    "naive-gan": (baselines, f"{GAN} --method naive --model gan", None),
-    "reweight-vae": (baselines, f"{VAE} hidden=8 --method reweight --model vae", None),
+    "naive-ddpm": (baselines, f"{DDPM} --method naive --model ddpm", None),
     "edit": (edit, EDIT, None),
     "continuous": (continuous, f"{VAE} hidden=8 images=200 strays=20 --lr-res 1", None),
-    "gan-in-stage-1": (gan, GAN, 2),
-    "gan-in-stage-2": (gan, f"{GAN} --m-error 0.5 --no-relativistic", 6),
-    "vae-in-stage-2": (vae, f"{VAE} hidden=8 --no-additive", 6),
-    "ddpm-in-stage-2": (ddpm, f"{DDPM} --weight-decay 0.1", 6),
-    "published-gan-in-stage-2": (published, f"{GAN} {THEIRS}", 6),
-    "published-ddpm-in-stage-2": (published, f"{DDPM} --model ddpm", 6),
+    "gan-in-stage-2": (gan, GAN, 6),
+    "ddpm-in-stage-1": (ddpm, DDPM, 2),
+    "ddpm-in-stage-2": (ddpm, DDPM, 6),
+    "plus-ddpm-in-stage-2": (plus, f"{DDPM} --model ddpm", 6),
 }
 
 
@@ -127,8 +123,9 @@ def write_runs():
     export.main(["runs/gan", "--out", "runs/exported"])
     gan.SCRIPT.main(["--sample", "runs/exported", "--samples", "4", "--out", "expected/exported"])
     Path("runs.json").write_text(json.dumps(listing, indent=1))
-    dataset = metrics.dataset_of(Path(), runs.load_results(Path("runs/gan-photos")), Path())
-    data.save_npz(Path("expected/photos-train.npz"), dataset.train)
+    run = Path("runs/gan-photos")
+    dataset = metrics.TASK.dataset_of(run, runs.load_results(run), settings.default_data_dir())
+    files.save_samples(Path("expected/photos-train.npz"), dataset.train)
 
 
 def anonymous(member):
