@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import data
 from data import Dataset, Layout, Split
-from support import commands, devices, files, flags, runs, script, show, task
+from support import commands, devices, files, flags, oracles, runs, script, show, task
 from support.devices import half_precision as half_precision  # "as" marks what the scripts use
 from support.drawing import generate as generate
 from support.errors import InputError, as_typed, own_command
@@ -59,6 +59,8 @@ DIGIT_SIZE = 28  # anything larger is taken for photos, which need a deeper orac
 class Oracle(nn.Module):
     """Names both attributes. It meets each pair equally often, so neither gives away the other."""
 
+    is_bundled = False
+
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         layers: list[nn.Module] = []
@@ -100,7 +102,6 @@ def oracle_steps(dataset: Dataset) -> int:
 
 @torch.enable_grad()
 def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -> dict[str, Tensor]:
-    print("Training the oracle, once for this dataset", flush=True)
     devices.seed(int(second), device)
     oracle = (SecondOracle if second else Oracle)(dataset.layout).to(device)
     train = dataset.oracle_train.to(device)
@@ -108,7 +109,7 @@ def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -
     is_even = bool(chance.min() == chance.max())
     optimiser = torch.optim.AdamW(oracle.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=steps)
-    for i in range(1, steps + 1):
+    for _ in oracles.announced(steps):
         batch = train.draw(64) if is_even else train[chance.multinomial(64, replacement=True)]
         shifted = batch.images.roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))
         logits1, logits2 = oracle(data.to_float(shifted))
@@ -116,22 +117,33 @@ def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -
         (F.cross_entropy(logits1, batch.x1) + F.cross_entropy(logits2, batch.x2)).backward()
         optimiser.step()
         schedule.step()
-        if i % 250 == 0 or i == steps:
-            print(f"oracle {i}/{steps}", flush=True)
     return oracle.cpu().state_dict()
+
+
+def oracle_recipe(dataset: Dataset, second: bool = False) -> str:
+    """A hash of how an oracle is made, so that a change to this file trains a new one."""
+    code = map(inspect.getsource, [(SecondOracle if second else Oracle).__init__, train_oracle])
+    return f"{short_hash([*code, dataset.layout.n1, dataset.layout.n2])}-{oracle_steps(dataset)}"
+
+
+def trained_oracle(
+    dataset: Dataset, data_dir: Path, device: torch.device, second: bool = False
+) -> dict[str, Tensor]:
+    """Its weights, which are trained once and then cached."""
+    name, train = "second-oracle" if second else "oracle", dataset.oracle_train
+    path = data_dir / "cache" / f"{name}-{oracle_recipe(dataset, second)}"
+    sources = [train.images, train.x1, train.x2]
+    return files.cached(path, sources, lambda: train_oracle(dataset, device, second))
 
 
 def load_oracle(
     dataset: Dataset, data_dir: Path, device: torch.device, second: bool = False
 ) -> Oracle:
-    train, oracle = dataset.oracle_train, (SecondOracle if second else Oracle)(dataset.layout)
-    name = "second-oracle" if second else "oracle"
-    code = short_hash([str(oracle), inspect.getsource(train_oracle)])  # a change retrains it
-    path = data_dir / "cache" / f"{name}-{code}-{oracle_steps(dataset)}"
-    sources = [train.images, train.x1, train.x2]
-    oracle.load_state_dict(
-        files.cached(path, sources, lambda: train_oracle(dataset, device, second))
-    )
+    """The bundled one, if this set has one. Any other is trained on this machine."""
+    oracle = (SecondOracle if second else Oracle)(dataset.layout)
+    oracle.is_bundled = oracles.load_bundled(oracle, dataset, oracle_recipe(dataset, second))
+    if not oracle.is_bundled:
+        oracle.load_state_dict(trained_oracle(dataset, data_dir, device, second))
     return oracle.to(device).eval()
 
 
@@ -330,6 +342,7 @@ class Judge:
         return {
             "features": self.features,
             "source": self.layout.source,
+            "oracle": oracles.name_of(self.oracle),
             "oracle_worst": self.worst,
             "majority": self.score_group(samples[majority]),
             "minority": self.score_group(samples[~majority & ~unseen]),

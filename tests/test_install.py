@@ -23,6 +23,7 @@ def test_the_wheel_holds_one_package_whose_command_works_anywhere(tmp_path):
         wheel.extractall("site")
     package, info = sorted(Path("site").iterdir())
     assert (package.name, info.suffix) == ("proregen", ".dist-info")
+    assert len(list(package.glob("assets/oracles/*.pt"))) == 3
 
     entry_points = configparser.ConfigParser()
     entry_points.read(info / "entry_points.txt")

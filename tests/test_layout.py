@@ -58,7 +58,7 @@ print(*sys.modules)
     command, env = [sys.executable, "-c", program], env | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     loaded = FILES.keys() & result.stdout.splitlines()[-1].split()
-    assert "metrics" in loaded and len(loaded) <= 22
+    assert "metrics" in loaded and len(loaded) <= 23
     assert not any(name.startswith(("support.own", "beyond", "legacy", "tools")) for name in loaded)
     assert result.stdout.split()[1].isdecimal()  # the threads' wait is set before torch reads it
 

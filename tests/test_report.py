@@ -77,6 +77,8 @@ def test_runs_on_different_copies_of_a_set_are_not_averaged():
         row(seed=i) | {"source": source} for i, source in enumerate(["JPEG", "JPEG", "batches"])
     ]
     assert {e.changes: len(r) for e, r in rows.pool(found).items()} == {"": 2, "batches": 1}
+    larger = row(preset="paper") | {"source": "batches"}  # a preset's rows are never pooled anyway
+    assert not list(rows.pool([*found, larger]))[-1].changes.count("batches")
 
 
 def test_bad_input_is_named_and_loses_nothing(page):

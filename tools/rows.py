@@ -117,12 +117,12 @@ def read(source: Path) -> list[Scores]:
 
 
 def pool(rows: list[Scores]) -> Pooled:
-    """Where a set was read from different files, all but the first kind stand apart."""
+    """Where one preset's rows read a set from different files, all but the first stand apart."""
     pooled: Pooled = defaultdict(list)
-    first: dict[str, str] = {}
+    first: dict[tuple[str, str], str] = {}
     for row in rows:
         e, source = experiment_of(row), row.get("source")
-        if source and first.setdefault(e.dataset, source) != source:
+        if source and first.setdefault((e.preset, e.dataset), source) != source:
             e = e._replace(changes=", ".join(filter(None, [e.changes, source])))
         pooled[e].append(row)
     return dict(pooled)
