@@ -60,10 +60,11 @@ class Settings(metrics.RunSettings):
 
 DEMO = Settings(preset="demo", width_g=16, width_d=16, steps1=1800, spread=0.7)
 PAPER = Settings(preset="paper", latent=144, width_g=128, width_d=64, lr_g=1e-3, lr_d=5e-4)
+PAPER = replace(PAPER, steps1=6000, samples=25_000, features="inception")
 PRESETS = {
     "demo": replace(DEMO, steps2=1500, batch2=16, lr_res=4e-3, lr_d_res=4e-3, samples=2000),
     "small": Settings(),
-    "paper": replace(PAPER, steps1=6000, batch2=32, samples=25_000, features="inception"),
+    "paper": replace(PAPER, steps2=6000, lr_res=4e-3, lr_d_res=4e-3),
 }
 
 
@@ -72,7 +73,8 @@ def preset(name: str, dataset: str) -> Settings:
     if dataset == "cmnist":
         return PRESETS[name]
     s = replace(PRESETS[name], dataset=dataset, two_colours=False, groups=8)
-    s = replace(s, steps2=1500, batch2=16) if name == "small" else s
+    if name != "demo":
+        s = replace(s, steps2=1500, batch2=16, lr_res=2e-3, lr_d_res=2e-3)
     if dataset == "mnistcorr":
         return replace(s, styles=32, spread=0.7)
     s = replace(s, for_photos=True, gate_boost=10.0, steps1=30_000 if name == "paper" else s.steps1)

@@ -245,7 +245,8 @@ def preset(model: str, name: str, dataset: str) -> Any:
     head: Any = 10 if is_photos else {"vae": 8, "gan": 9}[model] if dataset == "mnistcorr" else 7
     if model == "vae":
         return VaeSettings(**asdict(s), head=head, additive=not is_photos)
-    s = replace(s, lr_res=6e-4, lr_d_res=6e-4, few_images=0, steps2=1500, batch2=s.batch1)
+    steps2, batch2 = (4500, 16) if name == "paper" else (1500, s.batch1)
+    s = replace(s, lr_res=6e-4, lr_d_res=6e-4, few_images=0, steps2=steps2, batch2=batch2)
     return GanSettings(**asdict(s), head=head, additive=not is_photos)
 
 
