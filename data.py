@@ -13,7 +13,7 @@ from functools import cache
 from itertools import compress, pairwise
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Self
 
 from support import preview, show, sources
 from support.errors import InputError, exit_on_error
@@ -27,8 +27,6 @@ from torch import Tensor
 # ------------------------------------------------------------------------------------------------
 # What every dataset provides, and what a model may know of it
 
-L = TypeVar("L", bound="Labels")
-
 
 @dataclass(frozen=True)
 class Labels:
@@ -41,23 +39,23 @@ class Labels:
     def __len__(self) -> int:
         return len(self.x1)
 
-    def __getitem__(self: L, rows: Tensor | slice) -> L:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
-    def to(self: L, device: torch.device | str) -> L:
+    def to(self, device: torch.device | str) -> Self:
         # Decoded images have their channels last, which on a GPU every layer would then keep.
         order = (
             torch.preserve_format if torch.device(device).type == "cpu" else torch.contiguous_format
         )
         return type(self)(**{k: v.to(device, memory_format=order) for k, v in vars(self).items()})
 
-    def join(self: L, other: L) -> L:
+    def join(self, other: Self) -> Self:
         return type(self)(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
 
     def showing(self, images: Tensor) -> "Split":
         return Split(self.x1, self.x2, self.extra, images)
 
-    def draw(self: L, n: int) -> L:
+    def draw(self, n: int) -> Self:
         """n random rows, chosen on the device that holds them."""
         return self[torch.randint(len(self), (n,), device=self.x1.device)]
 
@@ -122,7 +120,7 @@ class Layout:
     def every_pair(self, times: int) -> Labels:
         return self.asking_for(torch.arange(self.n1 * self.n2).repeat_interleave(times))
 
-    def evened(self, labels: L, enough: int) -> L:
+    def evened[L: Labels](self, labels: L, enough: int) -> L:
         """Each pair cut to `enough` rows, or to the rarest's count if that is more. 0 keeps all."""
         if not enough or not len(labels):
             return labels

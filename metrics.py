@@ -122,7 +122,8 @@ def train_oracle(dataset: Dataset, device: torch.device, second: bool = False) -
 
 def oracle_recipe(dataset: Dataset, second: bool = False) -> str:
     """A hash of how an oracle is made, so that a change to this file trains a new one."""
-    code = map(inspect.getsource, [(SecondOracle if second else Oracle).__init__, train_oracle])
+    design = SecondOracle if second else Oracle
+    code = inspect.getsource(design.__init__), inspect.getsource(train_oracle)
     return f"{short_hash([*code, dataset.layout.n1, dataset.layout.n2])}-{oracle_steps(dataset)}"
 
 

@@ -29,13 +29,14 @@ fail() {
 set_up() {
   if [[ ${OWN_PYTHON:-} ]]; then
     "$python" -c 'import torch, scipy, matplotlib, filelock' ||
-      fail "$python lacks a package. Run: $python -m pip install --editable '.[test,report]'"
+      fail "$python lacks a package. Run: $python -m pip install -U scipy matplotlib filelock"
     return
   fi
   cmp -s pyproject.toml .venv/installed.toml && return
   local base=${PYTHON:-python3}
-  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-    fail "$base is not Python 3.10 or later. Name one that is, as in PYTHON=python3.12."
+  "$base" -c 'import sys; sys.exit(sys.version_info < (3, 15))' ||
+    fail "$base is not Python 3.15 or later. Name one that is, as in PYTHON=python3.15," \
+      "or use a host's own packages, with OWN_PYTHON=python3."
   echo "Installing PyTorch and the rest into .venv, once. It takes a few minutes." >&2
   "$base" -m venv .venv >&2 || fail "$base could not make .venv. On Debian, install" \
     "python3-venv. On Colab or Kaggle, use their own packages, with OWN_PYTHON=python3."

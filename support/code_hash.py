@@ -67,6 +67,7 @@ def parts_of(thing: Any, libraries: set[str]) -> list:
         (name, value)
         for name, value in vars(thing).items()
         if not name.startswith(("__", "_abc")) or isinstance(value, FunctionType)
+        if not name.startswith("__annotate")  # it reaches the class's docstring and line number
     ]
     return [getattr(thing, "__bases__", type(thing)), *members]
 

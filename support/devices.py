@@ -157,14 +157,10 @@ def switched(switch: Any, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def tf32(is_on: bool) -> Iterator[None]:
     """Whether CUDA may round the products of matrices and convolutions to ten bits."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     name, value = "fp32_precision", "tf32" if is_on else "ieee"
-    if conv := getattr(cudnn, "conv", None):  # from torch 2.9, which warns of the older switches
-        with switched(matmul, name, value), switched(conv, name, value):
-            yield
-    else:
-        with switched(matmul, "allow_tf32", is_on), switched(cudnn, "allow_tf32", is_on):
-            yield
+    with switched(matmul, name, value), switched(conv, name, value):
+        yield
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from support import devices, files
 from support.capture import captured
@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 Losses = dict[str, Tensor]
-Step = TypeVar("Step", bound=Callable[..., Losses])
 
 LOG_EVERY = 100  # steps, unless --save-every gives another number
 SAVE_AFTER = 30.0  # seconds. A GPU that saved every 100 steps would mostly wait for the disk.
@@ -79,7 +78,7 @@ class Run:
         """They stay on the device until the log's next row, so a GPU never waits for them."""
         self.losses.append({name: loss.detach() for name, loss in losses.items()})
 
-    def compiled(self, step: Step) -> Step:
+    def compiled[Step: Callable[..., Losses]](self, step: Step) -> Step:
         """The same function. With a command on CUDA, it runs as one graph."""
         return captured(step, self.device, self.optimisers) if self.capture else step
 

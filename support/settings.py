@@ -153,10 +153,7 @@ def marked(kind: Any, mark: str) -> set[str]:
     return {f.name for f in fields(kind) if mark in type_and_marks(f)[1]}
 
 
-C = TypeVar("C", bound=Choice)
-
-
-def settled(s: C) -> C:
+def settled[C: Choice](s: C) -> C:
     """With the defaults that depend on the dataset."""
     is_own = s.dataset not in BUILT_IN
     natural = is_own or s.dataset == "celeba"

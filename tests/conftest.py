@@ -25,7 +25,8 @@ def own_device(request, monkeypatch):
             pytest.skip(f"no {wanted[0]} device")
     else:
         monkeypatch.setattr(devices, "cards", lambda: 0)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        # torch's compiler, when it is first imported, expects this to be a cached function.
+        monkeypatch.setattr(torch.backends.mps, "is_available", lru_cache(lambda: False))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for subprocesses
 
 

@@ -136,14 +136,11 @@ def test_mps_is_the_default_where_it_is_and_refuses_compile(monkeypatch):
 
 
 def test_tf32_is_switched_without_a_warning_and_back():
-    def state():
-        matmul = torch.backends.cuda.matmul
-        return matmul.fp32_precision if hasattr(torch.backends.cudnn, "conv") else matmul.allow_tf32
-
-    before = state()
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
     with devices.tf32(True):
-        assert state() in ("tf32", True)
-    assert state() == before
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == before
 
 
 def test_help_is_printed_in_a_windows_code_page():

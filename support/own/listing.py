@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from support.errors import InputError, listed
@@ -164,8 +164,8 @@ def read_subfolders(index: Index, attributes: tuple[str, str], limit: int, found
     if len(index.images) > limit:
         raise InputError(f"{index.folder} has more than {limit:,} images. Lower --size.")
     paths = [[tidy(name) for name in path.split("/")[:-1]] for path in index.images]
-    shared, splits = len(os.path.commonprefix(paths)), split_folders(paths)
-    shared = max(0, min([shared, *(len(names) - 2 for names in paths)]))
+    is_shared = [len(set(level)) == 1 for level in zip(*paths, strict=False)][:-2]
+    shared, splits = sum(takewhile(bool, is_shared)), split_folders(paths)
     for file, names in zip(index.images, paths, strict=True):
         at = next((i for i in range(shared, len(names)) if tuple(names[: i + 1]) in splits), None)
         labels = names[shared:]
