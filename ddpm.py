@@ -45,6 +45,8 @@ class Settings(metrics.RunSettings):
     t_mean: Real = -0.4  # the mean of that logit. A lower one favours the finer levels
     t_std: float = 1.2  # its standard deviation
     floor: float = 0.05  # the loss stops gaining weight once the noise's variance is below this
+    power: float = 1.0  # a departure: of each image's loss. Below 1, faint images count for more
+    mirror: bool = False  # half of the training images are flipped from left to right
     steps1: Count = 8000
     batch1: int = 32
     lr: float = 2e-3
@@ -52,6 +54,7 @@ class Settings(metrics.RunSettings):
     batch2: II[int] = 32
     lr_res: II[float] = 1e-3
     few_images: II[Count] = 400  # ours: with a smaller minority, lr_res falls in proportion
+    keep_labels: II[bool] = False  # ours: the second U-Net keeps the first one's label embedding
     sample_steps: Sampling[Levels] = 16  # a departure, for time: the paper takes all 1000
     extrapolate: Sampling[bool] = True  # a departure: DPM-Solver++'s second-order step
     guidance: Sampling[Guidance] = 1.3  # a departure: classifier-free guidance. 1 turns it off
@@ -239,11 +242,13 @@ class SecondUNet(nn.Module):
         for weight in self.injections.parameters():
             nn.init.zeros_(weight)  # ours, after ControlNet: at first they disturb nothing
 
-    def start_from(self, first: UNet) -> None:
+    def start_from(self, first: UNet, m: Tensor, s: Settings) -> None:
         """Ours, after ControlNet: it begins as a copy of the first U-Net, which it then adapts."""
         weights = first.state_dict()
-        del weights["from_c.weight"]  # that reads x1, where this one reads γ
+        of_x1 = weights.pop("from_c.weight")  # (n_e, n1): that reads x1, where this one reads γ
         self.net.load_state_dict(weights, strict=False)
+        if s.keep_labels:  # stage I learnt to draw each x2 when given the x1 that usually has it
+            self.net.from_c.weight.detach()[:, : m.shape[1]] = of_x1 @ F.normalize(m, p=1, dim=0)
 
     def forward(self, y_t: Tensor, t: Tensor, c: Tensor, features: list[Tensor]) -> Tensor:
         def with_added(block: Callable, given: Tensor, h: Tensor, e: Tensor) -> Tensor:
@@ -281,6 +286,8 @@ class ProReGen(nn.Module):
         blocks = [partial(noting, block) for block in self.mjr.net.blocks()]
         usual = self.mjr.net(y_t, t, self.mjr.c(x) * label_mask, blocks)
         gamma = residual(self.m, x)  # guidance hides x1, and never γ
+        if self.s.keep_labels:  # the embedding knows only one-hot labels, so γ loses its -1
+            gamma = gamma.relu()
         rare = self.res(y_t, t, torch.cat([gamma, x.extra], dim=1), features)
         is_minority = gamma.any(dim=1)[:, None, None, None]  # where γ = 0, stage I stands alone
         return clean_image(torch.where(is_minority, rare, usual), y_t, t, self.s)
@@ -296,6 +303,8 @@ class ProReGen(nn.Module):
 def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Tensor:
     """Eq. 8, at a random noise level for each image."""
     y = data.to_float(x.images)
+    if s.mirror:
+        y = torch.where(torch.rand(len(y), 1, 1, 1, device=y.device) < 0.5, y.flip(3), y)
     label_mask = torch.rand(len(y), 1, device=y.device) >= LABEL_DROPOUT
     u = torch.rand(len(y), device=y.device)
     if s.favour_middle:
@@ -310,7 +319,7 @@ def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Ten
         "v": 1 / noise.square(),
         "y": 1 / noise.square().clamp(min=s.floor),  # v's, so that fine detail counts
     }[s.predict]
-    return (weight * error).mean()
+    return (weight * error).mean((1, 2, 3)).pow(s.power).mean()
 
 
 # ------------------------------------------------------------------------------------------------
@@ -409,7 +418,7 @@ def train_heads(model: ProReGen, minority: Split, s: Settings, run: metrics.Run)
     lr_res = s.lr_res * (len(minority) / max(len(minority), s.few_images))
     for i in run.steps("II", s.steps2, optimiser):
         if i == 0:  # and not when a stopped run goes on
-            model.res.start_from(model.mjr.net)
+            model.res.start_from(model.mjr.net, model.m, s)
         run.log(step(minority.draw(s.batch2), lr_res * schedule(i, s.steps2)))
 
 

@@ -23,7 +23,7 @@ from support.settings import Options
 
 FAMILIES: dict[str, Any] = {"vae": plus_vae, "gan": plus_gan, "ddpm": plus_ddpm}
 # The settings of the scripts' own stage II.
-UNUSED = {"width_res", "groups", "gate_boost", "for_photos", "few_images"}
+UNUSED = {"width_res", "groups", "gate_boost", "for_photos", "few_images", "keep_labels"}
 
 
 def train(model: Any, images: Split, s: Any, run: metrics.Run) -> None:

@@ -240,7 +240,7 @@ def preset(model: str, name: str, dataset: str) -> Any:
     """The script's own, with the rates that these larger networks take."""
     s = replace(MODELS[model][0].preset(name, dataset), method="published")
     if model == "ddpm":
-        return DdpmSettings(**asdict(replace(s, few_images=0)))
+        return DdpmSettings(**asdict(replace(s, few_images=0, keep_labels=False)))
     is_photos = dataset in ("ccifar", "celeba")
     head: Any = 10 if is_photos else {"vae": 8, "gan": 9}[model] if dataset == "mnistcorr" else 7
     if model == "vae":
