@@ -45,7 +45,6 @@ class Settings(metrics.RunSettings):
     t_mean: Real = -0.4  # the mean of that logit. A lower one favours the finer levels
     t_std: float = 1.2  # its standard deviation
     floor: float = 0.05  # the loss stops gaining weight once the noise's variance is below this
-    power: float = 1.0  # a departure: of each image's loss. Below 1, faint images count for more
     mirror: bool = False  # half of the training images are flipped from left to right
     steps1: Count = 8000
     batch1: int = 32
@@ -75,8 +74,10 @@ def preset(name: str, dataset: str) -> Settings:
     s = replace(PRESETS[name], dataset=dataset, guidance=3.0)
     if dataset != "celeba":  # faces are smooth. Grain is settled at finer levels, in more steps
         s = replace(s, t_mean=-0.8, t_std=1.5, floor=0.003, sample_steps=max(32, s.sample_steps))
-    if name == "paper":  # Table 11's 9.9M and 23M parameters
-        return replace(s, width={"ccifar": 112, "celeba": 160}.get(dataset, s.width))
+    if name == "paper" and dataset == "ccifar":  # Table 11's 9.9M parameters
+        return replace(s, width=112, mirror=True, steps2=1500, few_images=200, keep_labels=True)
+    if name == "paper":
+        return replace(s, width=160) if dataset == "celeba" else s  # Table 11's 23M
     if dataset == "ccifar":  # objects in varied scenes take longer to learn, and to memorise
         return replace(s, steps1=3 * s.steps1, steps2=2 * s.steps2, few_images=200)
     return s
@@ -319,7 +320,7 @@ def denoising_loss(predict: Callable[..., Tensor], x: Split, s: Settings) -> Ten
         "v": 1 / noise.square(),
         "y": 1 / noise.square().clamp(min=s.floor),  # v's, so that fine detail counts
     }[s.predict]
-    return (weight * error).mean((1, 2, 3)).pow(s.power).mean()
+    return (weight * error).mean()
 
 
 # ------------------------------------------------------------------------------------------------

@@ -20,6 +20,8 @@ from support.settings import choice_of, marked
 
 import torch
 
+# What a run had before these settings came, whatever its preset has today.
+SINCE_FORMAT_5 = {"mirror": False, "keep_labels": False}
 RENAMED = {  # the parts of the three scripts' heads: their names in format 3, and today
     "A": "old_film",
     "B": "new_film",
@@ -50,7 +52,7 @@ def preset_for(s: Values) -> Any:
 
 def in_todays_terms(record: Record) -> Values:
     """Its settings."""
-    was = record["settings"]
+    was = SINCE_FORMAT_5 | record["settings"]
     if record["format"] < 4:
         was = UNRECORDED | was
     if record["format"] >= 3 and was["method"] == "proregen" and was["model"] in plus.FAMILIES:

@@ -140,3 +140,23 @@ def test_the_second_u_net_starts_as_the_first_and_is_slower_on_a_small_minority(
     moved = (model.res.net.position - model.mjr.net.position).abs().max().item()
     assert moved == pytest.approx(share * DEMO.lr_res * ddpm.schedule(0, DEMO.steps2), rel=0.02)
     assert model.res.net.first[1].weight.allclose(model.mjr.net.first[1].weight, atol=1e-4)
+
+
+@pytest.mark.parametrize("mirror, share", [(False, 0), (True, 0.5)])
+def test_half_of_the_images_are_mirrored_if_that_is_asked_for(mirror, share):
+    images = torch.tensor([0, 255], dtype=torch.uint8).expand(4000, 1, 1, 2)
+    s = replace(DEMO, mirror=mirror, floor=1.0)  # so that every level has the weight 1
+    unmirrored = torch.tensor([-1.0, 1.0])
+    loss = ddpm.denoising_loss(lambda *args: unmirrored, labels(4000).showing(images), s)
+    assert loss / 4 == pytest.approx(share, abs=0.03)  # a mirrored one is off by 2 in each pixel
+
+
+def test_with_kept_labels_a_rare_pair_starts_as_the_x1_that_usually_has_its_x2():
+    layout = Layout(("a", "b"), tuple("pqr"), tuple("uv"), (1, 0, 0), channels=1, size=28)
+    model = ddpm.ProReGen(layout, s := replace(DEMO, keep_labels=True))
+    model.m.copy_(torch.eye(2)[list(layout.pairing)])
+    model.res.start_from(model.mjr.net, model.m, s)
+    y_t, t = torch.randn(2, 1, 28, 28), torch.tensor([100])
+    rare = layout.asking_for(torch.tensor([3, 0]))  # (q, v) and (p, u)
+    usual = torch.tensor([[1, 0, 0], [0, 0.5, 0.5]])  # v goes with p, and u with both q and r
+    assert model.predict(y_t, t, rare).allclose(model.mjr.net(y_t, t, usual), atol=1e-5)

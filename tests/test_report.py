@@ -146,6 +146,12 @@ def test_a_departure_on_a_shorter_stage_one_is_compared_with_one_as_short():
     assert line == "| GAN, `r1=0.0` | cmnist 0.99, `steps1=10` | 0 | 0.600→0.400 | 0.300→0.200 |"
 
 
+def test_runs_with_another_number_of_samples_stay_out_of_a_table():
+    found = [row(0.9, samples=500), row(0.8, samples=5000), row(0.7, samples=500, steps2=7)]
+    kept = tables.with_samples(rows.pool(found), 500)
+    assert {e.changes: runs[0] for e, runs in kept.items()} == {"": found[0], "steps2=7": found[2]}
+
+
 def test_photos_have_each_method_in_its_column_at_its_worst_seed():
     found = [row(0.9), row(0.8, seed=1), row(0.2, method="naive"), plus(0.4)]
     pooled = {e._replace(dataset="ccifar"): runs for e, runs in rows.pool(found).items()}

@@ -234,9 +234,19 @@ def downstream(pooled: Pooled) -> str:
     return report.table(["Accuracy on the rare pairs", *columns], lines)
 
 
+def with_samples(pooled: Pooled, n: int) -> Pooled:
+    """The experiments that were given `--samples n`, named as if that were their preset's."""
+    given = f"samples={n}"
+    return {
+        e._replace(changes=", ".join(c for c in e.changes.split(", ") if c != given)): rows
+        for e, rows in pooled.items()
+        if given in e.changes.split(", ")
+    }
+
+
 def written(page: str, pooled: Pooled) -> str:
     """A page with each marked table as the rows give it."""
-    usual = {e: rows for e, rows in pooled.items() if not e.changes}
+    usual = {e: rows for e, rows in pooled.items() if not e.changes and e.preset == "small"}
     photos = {e: r for e, r in usual.items() if e.dataset == "ccifar"}
     photos |= {e: r for e, r in usual.items() if (e.dataset, e.model) == ("celeba_32", "gan")}
     faces = {e: r for e, r in pooled.items() if e.dataset == "celeba_32"}
@@ -252,6 +262,7 @@ def written(page: str, pooled: Pooled) -> str:
         "continuous": continuous(pooled),
         "oracles": oracles({e: rows for e, rows in usual.items() if e.model == "gan"}),
         "inception": report.beside_the_paper(pooled, "small"),
+        "inception paper": report.beside_the_paper(with_samples(pooled, 10_000), "paper"),
         "shapes": shapes(pooled),
         "departures": departures(pooled),
         "editor": worst_seeds({e: rows for e, rows in pooled.items() if e.method == "edit"}),
