@@ -143,7 +143,7 @@ class Script:
         capture = device.type == "cuda" and options.compile is not False
         run = Notebook(model, s, folder, state, picture, capture)
         judge = task.judge(dataset, s, options.data_dir, device)  # if it fails, nothing is trained
-        if options.compile:
+        if options.compile and device.type == "cpu":
             devices.compile_networks(model)
         with run.own_folder(task.FILES), devices.at_full_speed(device):
             task.note_images(dataset, folder)
